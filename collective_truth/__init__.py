@@ -1,0 +1,1 @@
+"""Tells you whether a collective library silently corrupts data."""

@@ -1,0 +1,1 @@
+"""Pure functions from records to verdicts, bounds and differences. Never imports torch."""

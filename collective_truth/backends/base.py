@@ -1,0 +1,48 @@
+"""What the harness needs to know about a collective library."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from collective_truth.backends.observed import Observed
+
+# torch's own refusals, the same under every backend.
+_TORCH_REFUSALS = (r"does not support.* ?on complex tensors",)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    title: str
+    torch_backend: str
+    """The string given to `init_process_group`."""
+    device: str | None
+    """A torch device type; None where only the imported plugin knows it."""
+    imports: tuple[str, ...] = ()
+    torch_build: str | None = None
+    """The attribute of `torch.version` that must be set: "cuda" or "hip"."""
+    prefixes: tuple[str, ...] = ()
+    """Variables that this stack reads start with one of these. Empty when not known."""
+    observable: str = "(?!)"
+    """Matches the variables whose effect shows in `Observed`."""
+    debug_variables: Mapping[str, str] = field(default_factory=dict)
+    debug_file_variables: Mapping[str, str] = field(default_factory=dict)
+    """Log stream name -> the variable that names its file."""
+    read_log: Callable[[str], Observed] = lambda text: Observed()
+    must_prove_itself: bool = False
+    """The library can be bypassed silently, so a trial counts only if its log names it."""
+    always: Mapping[str, str] = field(default_factory=dict)
+    loopback: Mapping[str, str] = field(default_factory=dict)
+    host_id_variables: tuple[str, ...] = ()
+    """Given a distinct value on each rank, these let ranks share a device."""
+    conf_files: tuple[str, ...] = ()
+    libraries: str = "(?!)"
+    """Matches the file names of the shared objects under test."""
+    refusals: tuple[str, ...] = ()
+    """Patterns for an exception, or for the log lines of the same call, that mean "not supported"."""
+    safe_switches: tuple[Mapping[str, str], ...] = ()
+    """Settings that cost only speed, which `doctor` may suggest."""
+    caveat: str | None = None
+
+    def is_refusal(self, message: str) -> bool:
+        return any(re.search(pattern, message) for pattern in self.refusals + _TORCH_REFUSALS)

@@ -1,0 +1,40 @@
+"""NCCL, on NVIDIA GPUs."""
+
+from collective_truth.backends.base import Backend
+from collective_truth.backends.nccl_log import read_nccl_log
+
+NCCL = Backend(
+    name="nccl",
+    title="NCCL",
+    torch_backend="nccl",
+    device="cuda",
+    torch_build="cuda",
+    prefixes=("NCCL_", "TORCH_NCCL_", "CUDA_"),
+    observable=r"NCCL_((MIN|MAX)_(NCHANNELS|CTAS)|(P2P|SHM|IB)_DISABLE|P2P_LEVEL|NET|ALGO|PROTO)",
+    debug_variables={"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,TUNING"},
+    debug_file_variables={"nccl": "NCCL_DEBUG_FILE"},
+    read_log=read_nccl_log,
+    # torchrun's value, 1, aborts the communicator when a peer dies. The call then returns with its output
+    # unwritten, which would read as corruption. 3 ends the process instead.
+    always={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"},
+    loopback={"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
+    host_id_variables=("NCCL_HOSTID",),
+    conf_files=("$NCCL_CONF_FILE", "~/.nccl.conf", "/etc/nccl.conf"),
+    libraries=r"libnccl\.so",
+    refusals=(
+        r"Cannot use ReduceOp\.\w+ with (NCCL|boolean inputs)",
+        r"data type is not supported for NCCL process group",
+        r"Float8 dtypes are not currenl?tl?y supported|Unsupported Float8 type",
+        r"FP8 reduction support begins with",
+        r"PreMulSum Data type must be",
+        r"[Tt]ensors? (for P2P )?must be (contiguous|non-overlapping and dense)",
+        r"no algorithm/protocol available",
+    ),
+    safe_switches=(
+        {"NCCL_P2P_DISABLE": "1"},
+        {"NCCL_PROTO": "Simple"},
+        {"NCCL_ALGO": "Ring"},
+        {"NCCL_CUMEM_ENABLE": "0"},
+        {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"},
+    ),
+)

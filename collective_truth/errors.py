@@ -1,0 +1,17 @@
+"""The error for mistakes that a user can correct."""
+
+import difflib
+from collections.abc import Collection
+
+
+class UsageError(Exception):
+    """Bad usage or input. The command line prints it and exits with 2."""
+
+
+def require_known(what: str, name: str, known: Collection[str]) -> str:
+    """Return `name`, or refuse it with the nearest known name and the full list."""
+    if name in known:
+        return name
+    near = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    raise UsageError(f"unknown {what} {name!r}.{hint} Known: {', '.join(known)}")

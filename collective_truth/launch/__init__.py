@@ -1,0 +1,1 @@
+"""torchrun, cold processes and the watchdog."""

@@ -1,0 +1,1 @@
+"""What is true: payloads, expected values, comparison and diagnosis. Knows no communication."""

@@ -1,0 +1,1 @@
+"""What to run: plans, arms, cases and suites. Never imports torch."""
