@@ -1,0 +1,46 @@
+"""What the logs of NCCL, RCCL and FlagCX have in common.
+
+Launchers put prefixes on lines and ranks interleave on one line, so patterns search for a message and never anchor
+at a line's start. Each begins with a literal and repeats a bounded number of times, which keeps reading linear.
+"""
+
+import re
+
+MAX_WARNINGS = 20
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+_NEXT_FRAME = re.compile(r":\d{1,10}:\d{1,10} \[\d{1,4}\] ")
+_UNPARSED = re.compile(r"Invalid value [^\n]{0,80}? for (\w{1,80}), using default")
+_IGNORED = re.compile(r" set by environment is ignored")
+_VARIABLE = re.compile(r"(?:[NR]CCL|FLAGCX)_\w+$")
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def printable(text: str) -> str:
+    """Log text is shown on terminals, where control characters would act."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def warnings_in(text: str, marker: str) -> tuple[str, ...]:
+    """The first distinct messages that follow `<marker> WARN`."""
+    distinct: dict[str, None] = {}
+    for match in re.finditer(rf"{marker} WARN (?=([^\r\n]{{1,300}}))", text):
+        message = match[1]
+        if frame := _NEXT_FRAME.search(message):
+            # The last word has run into the next rank's host name.
+            message = message[: frame.start()].rpartition(" ")[0]
+        if message := printable(message).strip():
+            distinct[message] = None
+        if len(distinct) == MAX_WARNINGS:
+            break
+    return tuple(distinct)
+
+
+def ignored_variables(text: str) -> tuple[str, ...]:
+    names = set(_UNPARSED.findall(text))
+    for match in _IGNORED.finditer(text):
+        if name := _VARIABLE.search(text, max(0, match.start() - 80), match.start()):
+            names.add(name[0])
+    return tuple(sorted(names))
