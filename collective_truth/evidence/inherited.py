@@ -1,0 +1,62 @@
+"""Library settings that reach every arm from outside the plan: the caller's environment and the conf files."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from collective_truth.backends import BACKENDS
+from collective_truth.backends.base import Backend
+from collective_truth.evidence.probe import fields, is_unknown, read
+
+_LOADER_AND_TORCH = re.compile(
+    r"LD_(PRELOAD|LIBRARY_PATH)|OMP_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
+    r"|PYTORCH_((CUDA_|HIP_|NPU_)?ALLOC_CONF|NO_(CUDA|HIP)_MEMORY_CACHING)|FI_PROVIDER|UCX_(TLS|NET_DEVICES)"
+)
+# Images, schedulers and clouds use these prefixes for their own variables, so under them only known names count.
+_SHARED_PREFIXES = ("CUDA_", "GPU_", "AMD_", "ASCEND_", "ENFLAME_", "TOPS_")
+_SETTING_UNDER_SHARED_PREFIX = re.compile(
+    r"\w+_(VISIBLE_DEVICES|LAUNCH_BLOCKING)|CUDA_(DEVICE_\w+|MODULE_LOADING|MANAGED_\w+|FORCE_\w+|MPS_ACTIVE_\w+)"
+    r"|GPU_(DEVICE_ORDINAL|(FORCE|MAX|ENABLE|PINNED|STAGING|BLIT|STREAMOPS)_\w+)"
+    r"|AMD_(SERIALIZE_\w+|DIRECT_DISPATCH|LOG_LEVEL|OPT_FLUSH)"
+)
+_SECRET = re.compile(r"TOKEN|SECRET|PASS(W|PHRASE|$|_)|PWD|CRED|AUTH|COOKIE|PRIVATE|LICENSE|(?<!_P)KEY", re.IGNORECASE)
+# That these are set matters; their values name a machine.
+_NAMES_A_MACHINE = re.compile(r"_(COMM_ID|HOSTID|HOST|ADDR|IP|URL)$")
+_IDENTIFIER = re.compile(
+    r"(?<=GPU-|MIG-)[0-9a-f][0-9a-f-]{7,}"  # a device's UUID
+    r"|(?<![\w./-])\d{1,3}(\.\d{1,3}){3}(?![\w.])"  # IPv4, but no version number in a path
+    r"|(?<![\w:/.-])[0-9a-f]{4}(:[0-9a-f]{1,4}){0,6}(::|(:[0-9a-f]{1,4}){7})[0-9a-f:]*"  # IPv6
+    r"|(?<=://)[^/\s]+",  # a URL's host, and any password before it
+    re.IGNORECASE,
+)
+_WITHHELD = "<withheld>"
+
+
+def inherited_settings(backend: Backend) -> dict[str, str]:
+    """Keyed `env.NAME` and `conf.<file>.NAME`. Never the whole environment: reports get pasted in public."""
+    prefixes = tuple({prefix for row in (backend, *BACKENDS.values()) for prefix in row.prefixes})
+    settings = _allowed("env", os.environ, prefixes)
+    for written in backend.conf_files:
+        path = os.path.expanduser(os.path.expandvars(written))
+        if not os.path.isfile(path) or not os.path.getsize(path):
+            continue
+        text = read(Path(path))
+        if is_unknown(text):
+            settings[f"conf.{written}"] = text
+        settings.update(_allowed(f"conf.{written}", fields(text, "="), prefixes))
+    return settings
+
+
+def _allowed(origin: str, variables: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {
+        f"{origin}.{name}": _WITHHELD if _NAMES_A_MACHINE.search(name) else _IDENTIFIER.sub(_WITHHELD, value)
+        for name, value in sorted(variables.items())
+        if _is_setting(name, prefixes) and not _SECRET.search(name)
+    }
+
+
+def _is_setting(name: str, prefixes: tuple[str, ...]) -> bool:
+    if name.startswith(_SHARED_PREFIXES):
+        return bool(_SETTING_UNDER_SHARED_PREFIX.fullmatch(name))
+    return name.startswith(prefixes) or bool(_LOADER_AND_TORCH.fullmatch(name))
