@@ -31,6 +31,7 @@ FLAGCX = Backend(
         r"data type is not supported for FlagCX process group",
         r"Cannot use ReduceOp\.\w+ with (FlagCX|boolean inputs)",
         r"Unhandled ReduceOp",
+        r"Float8 dtypes are not currenl?tl?y supported",
         r"flagcx only support same size",
         r"All input and output tensors must be the same size",
         # These two are only in the log: the exception says "Unknown Flagcx error!".

@@ -7,8 +7,10 @@ at a line's start. Each begins with a literal and repeats a bounded number of ti
 import re
 
 MAX_WARNINGS = 20
+FRAME = re.compile(r":\d{1,10}:\d{1,10} \[\d{1,4}\] ")
+"""What follows the host name at the start of every message: process, thread and device."""
+
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
-_NEXT_FRAME = re.compile(r":\d{1,10}:\d{1,10} \[\d{1,4}\] ")
 _UNPARSED = re.compile(r"Invalid value [^\n]{0,80}? for (\w{1,80}), using default")
 _IGNORED = re.compile(r" set by environment is ignored")
 _VARIABLE = re.compile(r"(?:[NR]CCL|FLAGCX)_\w+$")
@@ -28,7 +30,7 @@ def warnings_in(text: str, marker: str) -> tuple[str, ...]:
     distinct: dict[str, None] = {}
     for match in re.finditer(rf"{marker} WARN (?=([^\r\n]{{1,300}}))", text):
         message = match[1]
-        if frame := _NEXT_FRAME.search(message):
+        if frame := FRAME.search(message):
             # The last word has run into the next rank's host name.
             message = message[: frame.start()].rpartition(" ")[0]
         if message := printable(message).strip():
