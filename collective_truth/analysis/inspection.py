@@ -56,7 +56,7 @@ def inspect_text(text: str) -> Inspection | None:
 def _corruption(run: PerfRun) -> str | None:
     if wrong := [row for row in run.rows if row.wrong]:
         worst = max(row.wrong_elements or 0 for row in wrong)
-        extent = f", up to {worst:,} in one call" if worst else ""
+        extent = f", up to {worst:g} in one call" if worst else ""
         return f"wrong elements in {len(wrong)} of {_plural(len(run.rows), 'row')}{extent}"
     if run.failed_checks:
         return f"the summary counts {_plural(run.failed_checks, 'failed check')}, in rows that the log does not show"

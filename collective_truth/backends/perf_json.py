@@ -59,8 +59,9 @@ def _from_nccl_tests(document: dict[str, Any]) -> PerfRun:
 def _from_rccl_tests(records: list[dict[str, Any]], complete: bool) -> PerfRun:
     """This format has no footer. A closed list shows that the run ended; one record to a line does not."""
     rows = [_row(record["size"], [record["#wrong" if "#wrong" in record else "wrong"]]) for record in records]
+    ranks = [_count(record[key]) for record in records for key in ("ranks", "gpus") if key in record]
     return PerfRun(
-        ranks=min((_count(record["ranks"]) for record in records if "ranks" in record), default=None),
+        ranks=min(ranks, default=None),
         moved_data=any(float(record["busBw"]) > 0 for record in records),
         rows=rows,
         failed_checks=sum(row.wrong for row in rows) if complete else None,

@@ -11,6 +11,8 @@ class Row:
     wrong: bool = False
     wrong_elements: int | None = None
     """The larger of the out-of-place and in-place counts. Old versions give none."""
+    suspect: bool = False
+    """An old version printed a large error, which counts only if the run's summary agrees."""
 
 
 @dataclass
