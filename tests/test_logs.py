@@ -55,8 +55,9 @@ def test_nccl_log():
         lambda log: log.replace("INFO", "\x1b[1;32mINFO\x1b[0m"),
         lambda log: log.replace("\n", ""),
         lambda log: log * 3,
+        lambda log: log.replace(" ", "\xa0"),
     ],
-    ids=["srun", "mpirun", "colour", "one line", "three ranks"],
+    ids=["srun", "mpirun", "colour", "one line", "three ranks", "web page"],
 )
 def test_the_way_a_log_was_saved_changes_nothing(saved):
     assert read_nccl_log(saved(NCCL_LOG)) == read_nccl_log(NCCL_LOG)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from collective_truth.backends.flagcx_log import read_flagcx_log
+from collective_truth.backends.log_text import plain_text
 from collective_truth.backends.nccl_log import read_nccl_log
 from collective_truth.backends.observed import Observed
 from collective_truth.backends.perf_run import PerfRun
@@ -32,6 +33,7 @@ class Inspection:
 
 def inspect_text(text: str) -> Inspection | None:
     """None if `text` is no kind of log that is known here."""
+    text = plain_text(text)
     flagcx = "FLAGCX INFO " in text or "FLAGCX WARN " in text
     observed = read_flagcx_log(text) if flagcx else read_nccl_log(text)
     runs = tuple(read_perf_tests(text))

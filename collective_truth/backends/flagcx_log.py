@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from collective_truth.backends.log_text import ignored_variables, warnings_in, without_colour
+from collective_truth.backends.log_text import ignored_variables, plain_text, warnings_in
 from collective_truth.backends.nccl_log import read_nccl_log
 from collective_truth.backends.observed import Observed
 
@@ -26,7 +26,7 @@ def read_flagcx_log(text: str) -> Observed:
 
     `library` is None unless FlagCX itself initialised. Channels and tuning are the vendor library's.
     """
-    text = without_colour(text)
+    text = plain_text(text)
     vendor = read_nccl_log(text)
     initialised = _INITIALISED in text
     return replace(

@@ -16,8 +16,9 @@ _IGNORED = re.compile(r" set by environment is ignored")
 _VARIABLE = re.compile(r"(?:[NR]CCL|FLAGCX)_\w+$")
 
 
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text) if "\x1b" in text else text
+def plain_text(text: str) -> str:
+    """Without a terminal's colour codes, or the no-break spaces of a log pasted from a web page."""
+    return _COLOUR.sub("", text).replace("\xa0", " ")
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from collective_truth.backends.log_text import ignored_variables, warnings_in, without_colour
+from collective_truth.backends.log_text import ignored_variables, plain_text, warnings_in
 from collective_truth.backends.observed import Observed, Tuning
 
 _VERSION = r"(\d{1,3}\.\d{1,3}\.\d{1,3})"
@@ -38,7 +38,7 @@ _PROTOCOLS = {"0": "LL", "1": "LL128", "2": "SIMPLE"}
 
 def read_nccl_log(text: str) -> Observed:
     """Read the logs of any number of ranks. The channel count is that of the first communicator."""
-    text = without_colour(text)
+    text = plain_text(text)
     library, version, build = _identity(text)
     channels, doubts = _channels(text)
     return Observed(

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from collective_truth.backends.log_text import FRAME, printable, without_colour
+from collective_truth.backends.log_text import FRAME, plain_text, printable
 from collective_truth.backends.perf_json import read_perf_json
 from collective_truth.backends.perf_rows import CELL, Columns, OpenRow
 from collective_truth.backends.perf_run import PerfRun
@@ -29,7 +29,7 @@ _LONGEST_HOST = 64
 
 def read_perf_tests(text: str) -> list[PerfRun]:
     """Every run in `text`; none if it is not such output."""
-    text = _MPIRUN_TAG.sub(" ", without_colour(text))
+    text = _MPIRUN_TAG.sub(" ", plain_text(text))
     reader = _TextReader()
     # The library's timestamp can follow a cell without a blank.
     for line in text.replace("[", " [").splitlines():
