@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can correct."""
+"""The errors that are no bug of ours."""
 
 import difflib
 from collections.abc import Collection
@@ -6,6 +6,14 @@ from collections.abc import Collection
 
 class UsageError(Exception):
     """Bad usage or input. The command line prints it and exits with 2."""
+
+
+class Interrupted(Exception):
+    """The run cannot go on."""
+
+    def __init__(self, reason: str, lost: list[int] | None = None) -> None:
+        super().__init__(reason)
+        self.lost = lost or []
 
 
 def require_known(what: str, name: str, known: Collection[str]) -> str:

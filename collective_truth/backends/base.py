@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from collective_truth.backends.observed import Observed
 
@@ -29,6 +30,8 @@ class Backend:
     debug_file_variables: Mapping[str, str] = field(default_factory=dict)
     """Log stream name -> the variable that names its file."""
     read_log: Callable[[str], Observed] = lambda text: Observed()
+    ask_group: Callable[[Any, Any], dict[str, Any]] = lambda group, device: {}
+    """For a library with no log: fields of `Observed`, read from the live group."""
     must_prove_itself: bool = False
     """The library can be bypassed silently, so a trial counts only if its log names it."""
     always: Mapping[str, str] = field(default_factory=dict)

@@ -1,6 +1,13 @@
 """Gloo, on the CPU. It writes no debug log; its device count stands in for a channel count."""
 
+from typing import Any
+
 from collective_truth.backends.base import Backend
+
+
+def _count_devices(group: Any, device: Any) -> dict[str, Any]:
+    return {"library": "Gloo", "channels": len(group._get_backend(device).options._devices)}
+
 
 GLOO = Backend(
     name="gloo",
@@ -9,6 +16,7 @@ GLOO = Backend(
     device="cpu",
     prefixes=("GLOO_", "TORCH_GLOO_"),
     observable="GLOO_SOCKET_IFNAME",
+    ask_group=_count_devices,
     loopback={"GLOO_SOCKET_IFNAME": "lo"},
     libraries=r"libtorch_cpu\.so",
     refusals=(

@@ -1,0 +1,3 @@
+from collective_truth.cli.app import main
+
+main()

@@ -1,0 +1,228 @@
+"""What a run's records amount to. Sets of cases are bit masks over the plan's list."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from collective_truth.analysis.bounds import upper_bound
+from collective_truth.backends.observed import Observed
+from collective_truth.evidence.folder import Record
+from collective_truth.plan.model import Arm, Plan
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+EXIT_CODES = {"clean": 0, "corrupt": 1, "inconclusive": 3}
+OUTCOMES = ("pass", "wrong", "hang", "error")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One rank's wrong result in one case."""
+
+    arm: str
+    trial: int
+    rank: int
+    case: str
+    """A case id; or `verdict` or `round trip`."""
+    kinds: tuple[str, ...]
+    """Every kind that explains the bytes, in the fixed order."""
+    summary: str
+    wrong: int = 0
+    """Elements."""
+    sources: tuple[int, ...] = ()
+    """The ranks whose slots are wrong."""
+    parts: tuple[Record, ...] = ()
+    """Each damaged slot, input or guard zone: its ranges, samples and kinds."""
+
+    @property
+    def kind(self) -> str:
+        return self.kinds[0]
+
+    @property
+    def collective(self) -> str | None:
+        return self.case.partition("/")[0].partition(".")[0] if "/" in self.case else None
+
+
+@dataclass(frozen=True)
+class Break:
+    """A launch that hung or failed."""
+
+    arm: str
+    trial: int
+    outcome: str
+    phase: str
+    case: str | None
+    origin: tuple[int, ...]
+    """The ranks that it started with, as far as the records tell."""
+    message: str
+    ranks: dict[int, Record]
+    """Each unfinished rank's end record, with its Python stack."""
+
+
+@dataclass(frozen=True)
+class Firing:
+    fault: str
+    rank: int
+    case: str
+
+
+@dataclass
+class Trial:
+    arm: str
+    number: int
+    outcome: str = "missing"
+    """One of OUTCOMES; or `missing`, without whole records; or `empty`, if it ran but compared nothing."""
+    findings: list[Finding] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list)
+    firings: list[Firing] = field(default_factory=list)
+    passed: int = 0
+    wrong: int = 0
+    unsupported: dict[str, int] = field(default_factory=dict)
+    """Reason -> cases."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    digests: dict[tuple[str, int], str] = field(default_factory=dict)
+    """(case, rank) -> digest of a full-range sum."""
+    nbytes: int = 0
+    seconds: float = 0
+    starts: int = 0
+    abandoned: int = 0
+    """Launches cut off by the end of a session, which prove nothing."""
+    observed: Observed = field(default_factory=Observed)
+    software: list[Record] = field(default_factory=list)
+
+
+@dataclass
+class ArmResult:
+    arm: Arm
+    planned: int
+    trials: list[Trial]
+    """Those of which there is any record."""
+    cut: str | None = None
+    observed: Observed = field(default_factory=Observed)
+    """What most of its counted trials' logs say."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.arm.name
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        counts = Counter(trial.outcome for trial in self.trials)
+        counts["missing"] += self.planned - len(self.trials)
+        return counts
+
+    @property
+    def ran(self) -> int:
+        return self.planned - self.counts["missing"]
+
+    @property
+    def bound(self) -> float | None:
+        """The 95% upper bound on the share of cold starts that go wrong, from those that gave an answer."""
+        return upper_bound(self.counts["wrong"], self.counts["wrong"] + self.counts["pass"])
+
+
+@dataclass(frozen=True)
+class Control:
+    rank: int
+    fault: str
+    case: str
+    fired: bool
+    caught: bool
+    other_damage: bool
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A sender, a receiver, or with both a link."""
+
+    sender: int | None
+    receiver: int | None
+    description: str
+    hosts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Suspects:
+    named: tuple[Suspect, ...] = ()
+    confirmed: bool = False
+    """By groups of two, where nobody else handles the data."""
+    edges: dict[tuple[int, int], int] = field(default_factory=dict)
+    """(sender, receiver) -> wrong slots in the counted trials."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def hosts(self) -> list[str]:
+        return sorted({host for suspect in self.named for host in suspect.hosts})
+
+
+@dataclass
+class Result:
+    path: Path
+    header: Record
+    plan: Plan
+    arms: list[ArmResult]
+    controls: list[Control] = field(default_factory=list)
+    suspects: Suspects = field(default_factory=Suspects)
+    nodes: list[Record] = field(default_factory=list)
+    """Each has a name, its ranks, their device indexes, and a fingerprint."""
+    shared_device: bool = False
+    variables: dict[str, str] = field(default_factory=dict)
+    """Those that the harness set itself."""
+    doubts: list[str] = field(default_factory=list)
+    """Why the run cannot be called clean, wrong results aside."""
+    notes: list[str] = field(default_factory=list)
+    sealed: bool = False
+    stopped: str | None = None
+    """Why the run ended early."""
+    seconds: float | None = None
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        return [trial for arm in self.arms for trial in arm.trials]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return [finding for trial in self.trials for finding in trial.findings]
+
+    @property
+    def breaks(self) -> list[Break]:
+        return [broken for trial in self.trials for broken in trial.breaks]
+
+    @property
+    def verdict(self) -> str:
+        if any(trial.outcome == "wrong" for trial in self.trials):
+            return "corrupt"
+        return "inconclusive" if self.doubts else "clean"
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """Of rank 0's node."""
+        return dict(self.nodes[0]["fingerprint"]) if self.nodes else {}
+
+    @property
+    def cases_checked(self) -> int:
+        return sum((trial.passed | trial.wrong).bit_count() for trial in self.trials)
+
+    @property
+    def bytes_checked(self) -> int:
+        return sum(trial.nbytes for trial in self.trials)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `report --format json` prints."""
+        from collective_truth.report.data import result_json
+
+        return result_json(self)
+
+    def frame(self, table: str = "arms") -> "pd.DataFrame":
+        """One of `arms`, `trials`, `findings` and `cases`."""
+        from collective_truth.report.frames import frame
+
+        return frame(self, table)

@@ -1,0 +1,101 @@
+"""Views across a run's trials: like findings together, what is supported, and whether rounded sums agree."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+from collective_truth.analysis.known_bugs import KnownBug, known_bug
+from collective_truth.analysis.result import Finding, Result
+from collective_truth.evidence.spans import from_mask
+from collective_truth.plan.cases import parse_case
+
+
+def size_of(finding: Finding) -> tuple[float, int]:
+    """Orders findings from the smallest and plainest case up."""
+    return (parse_case(finding.case).count if finding.collective else float("inf")), finding.case.count("/")
+
+
+@dataclass(frozen=True)
+class FindingGroup:
+    findings: list[Finding]
+    smallest: Finding
+    bug: KnownBug | None
+
+
+def bug_for(result: Result, finding: Finding) -> KnownBug | None:
+    return None if result.plan.arm(finding.arm).inject else known_bug(result.plan.backend, finding)
+
+
+def group_findings(result: Result) -> list[FindingGroup]:
+    """By call and kinds; the group with the smallest case first."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for finding in result.findings:
+        case = parse_case(finding.case) if finding.collective else None
+        groups[case and (case.call, case.layout, case.mode, case.values), finding.kinds].append(finding)
+    smallest = sorted(
+        ((min(group, key=size_of), group) for group in groups.values()), key=lambda pair: size_of(pair[0])
+    )
+    return [FindingGroup(group, finding, bug_for(result, finding)) for finding, group in smallest]
+
+
+def case_outcomes(result: Result) -> dict[str, str]:
+    """Case id -> its worst outcome in any trial: wrong, broke, pass, unsupported, skipped or not run."""
+    trials, cases = result.trials, result.plan.cases
+    masks = {
+        "skipped": [mask for trial in trials for mask in trial.skipped.values()],
+        "unsupported": [mask for trial in trials for mask in trial.unsupported.values()],
+        "pass": [trial.passed for trial in trials],
+    }
+    outcomes = dict.fromkeys(cases, "not run")
+    for word, each in masks.items():
+        outcomes |= {cases[number]: word for number in from_mask(reduce(or_, each, 0))}
+    outcomes |= {broken.case: "broke" for broken in result.breaks if broken.case and broken.case in outcomes}
+    return outcomes | {finding.case: "wrong" for finding in result.findings if finding.case in outcomes}
+
+
+def support_matrix(result: Result) -> dict[tuple[str, str], dict[str, str]]:
+    """(call, op) -> dtype -> the worst outcome among those cases. The op is empty where there is none."""
+    worst_first = ("wrong", "broke", "pass", "unsupported", "skipped", "not run")
+    matrix: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for text, outcome in case_outcomes(result).items():
+        case = parse_case(text)
+        row = matrix[case.call, case.op or ""]
+        row[case.dtype] = min(outcome, row.get(case.dtype, outcome), key=worst_first.index)
+    return dict(matrix)
+
+
+def unchecked_cases(result: Result, word: str) -> dict[str, list[str]]:
+    """Reason -> the cases that were `unsupported`, or `skipped`, in any trial."""
+    masks: Counter[str] = Counter()
+    for trial in result.trials:
+        for reason, mask in getattr(trial, word).items():
+            masks[reason] |= mask
+    return {reason: [result.plan.cases[number] for number in from_mask(mask)] for reason, mask in masks.items()}
+
+
+def digests_by_case(result: Result) -> dict[str, list[str]]:
+    """Case -> every digest that any rank saw for it."""
+    seen: dict[str, set[str]] = defaultdict(set)
+    for trial in result.trials:
+        for (case, _), digest in trial.digests.items():
+            seen[case].add(digest)
+    return {case: sorted(digests) for case, digests in seen.items()}
+
+
+def digest_disagreements(result: Result) -> dict[str, list[str]]:
+    """`ranks`, `trials` and `arms` -> the full-range sums whose bits differ between those."""
+    seen: dict[tuple[str, str, object], set[object]] = defaultdict(set)
+    by_arm: dict[tuple[str, int], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for trial in result.trials:
+        for (case, rank), digest in trial.digests.items():
+            if case.startswith("all_reduce"):  # elsewhere each rank holds a different sum
+                seen["ranks", case, (trial.arm, trial.number)].add(digest)
+            seen["trials", case, (trial.arm, rank)].add(digest)
+            by_arm[case, rank][trial.arm].add(digest)
+    for (case, rank), arms in by_arm.items():
+        seen["arms", case, rank] = set(map(frozenset, arms.values()))
+    return {
+        between: sorted({case for (axis, case, _), digests in seen.items() if axis == between and len(digests) > 1})
+        for between in ("ranks", "trials", "arms")
+    }

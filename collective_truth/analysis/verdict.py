@@ -1,0 +1,129 @@
+"""From a run's evidence to its verdict. Every doubt found here stands between the run and "clean"."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from collective_truth.analysis.controls import control_doubts, judge_controls
+from collective_truth.analysis.effects import describe_effects
+from collective_truth.analysis.launches import LaunchView, launch_views
+from collective_truth.analysis.result import ArmResult, Result, Trial
+from collective_truth.analysis.suspects import find_suspects
+from collective_truth.analysis.trials import judge_trial, observe
+from collective_truth.backends import Backend, backend_for
+from collective_truth.errors import UsageError
+from collective_truth.evidence.reader import Evidence, read_runs
+
+
+def load(*paths: Path | str) -> Result:
+    """One run, from its folder or bundle, or from all its nodes' folders."""
+    runs = load_all([Path(path) for path in paths])
+    if len(runs) != 1:
+        raise UsageError(f"expected the folders of one run, and got {len(runs)} runs")
+    return runs[0]
+
+
+def load_all(paths: Sequence[Path]) -> list[Result]:
+    return [judge(evidence) for evidence in read_runs(paths)]
+
+
+def judge(evidence: Evidence, read_logs: bool = True) -> Result:
+    plan, problems = evidence.plan, list(evidence.problems)
+    backend = backend_for(plan.backend, plan.device)
+    by_role: dict[str, list[LaunchView]] = defaultdict(list)
+    for view in launch_views(evidence, problems):
+        by_role[view.start["role"]].append(view)
+    by_trial: dict[tuple[str, int], list[LaunchView]] = defaultdict(list)
+    for view in by_role["trial"] + by_role["orphan"]:
+        by_trial[view.start["arm"], view.start["trial"]].append(view)
+    trials = []
+    for (arm, number), views in by_trial.items():
+        trials.append(trial := judge_trial(plan, arm, number, views, problems))
+        if read_logs:
+            trial.observed = observe(backend, trial, views)
+
+    result = assemble(evidence, trials, problems)
+    result.controls = judge_controls(by_role["control"], plan.nproc)
+    result.suspects = find_suspects(result.findings, by_role["stage"], result.nodes, plan.nproc)
+    result.doubts += control_doubts(result.controls)
+    result.doubts += _unproven(result, backend) if read_logs else []
+    return result
+
+
+def assemble(evidence: Evidence, trials: list[Trial], problems: list[str]) -> Result:
+    """Lay judged trials against the plan."""
+    plan, sessions, finished = evidence.plan, evidence.entries("session"), evidence.entries("finished")
+    result = Result(evidence.path, evidence.header, plan, _arms(evidence, trials, problems))
+    result.sealed, result.variables = evidence.sealed, evidence.variables
+    if sessions:
+        result.nodes, result.shared_device = sessions[-1]["nodes"], sessions[-1]["shared_device"]
+    else:
+        problems.append("the journal is missing: it lies in the folder of rank 0's node")
+    if finished:
+        result.seconds = finished[-1]["seconds"]
+    else:
+        last = evidence.journal[-1] if evidence.journal else {}
+        result.stopped = last["reason"] if last.get("type") == "stopped" else "it was killed, or is still going"
+        result.doubts.append(f"the run is incomplete ({result.stopped})")
+    describe_effects(backend_for(plan.backend, plan.device), result.arms)
+    result.doubts += [*(doubt for arm in result.arms for doubt in _arm_doubts(arm)), *dict.fromkeys(problems)]
+    fired = {firing.fault for trial in result.trials for firing in trial.firings}
+    result.doubts += [f"the injected fault {spec} never fired" for spec in plan.injections if spec not in fired]
+    result.notes += _history_notes(evidence, result)
+    return result
+
+
+def _arms(evidence: Evidence, trials: list[Trial], problems: list[str]) -> list[ArmResult]:
+    plan, finished = evidence.plan, evidence.entries("finished")
+    cuts = {entry["arm"]: entry["reason"] for entry in evidence.entries("cut")}
+    arms = {arm.name: ArmResult(arm, arm.repeats, [], cuts.get(arm.name)) for arm in plan.arms}
+    if plan.duration:
+        reached = dict(finished[-1]["trials"]) if finished else {}
+        for trial in trials:
+            reached[trial.arm] = max(reached.get(trial.arm, 0), trial.number + 1)
+        for arm in arms.values():
+            arm.planned = max(1, reached.get(arm.name, 0))
+    for trial in sorted(trials, key=lambda trial: trial.number):
+        arm = arms.get(trial.arm) or arms[plan.arms[0].name]
+        if trial.arm != arm.name or not 0 <= trial.number - arm.arm.first_trial < (
+            arm.planned if plan.duration else arm.arm.repeats
+        ):
+            problems.append(f"there are records of arm {trial.arm}, trial {trial.number}, which is not in the plan")
+            if trial.outcome != "wrong":
+                continue
+            arm.planned += 1
+        arm.trials.append(trial)
+    return list(arms.values())
+
+
+def _arm_doubts(arm: ArmResult) -> Iterator[str]:
+    if arm.cut and arm.counts["missing"]:
+        yield f"arm {arm.name} was cut short: {arm.cut}"
+    words = {"hang": "hung", "error": "ended in an error", "missing": "are missing", "empty": "checked nothing"}
+    for outcome, verb in words.items():
+        if count := arm.counts[outcome]:
+            yield f"{count} of {arm.planned} trials of arm {arm.name} {verb}"
+
+
+def _unproven(result: Result, backend: Backend) -> list[str]:
+    return [
+        f"arm {arm.name}: the log does not show that {backend.title} ran"
+        for arm in result.arms
+        if backend.must_prove_itself
+        and any(trial.outcome == "pass" and trial.observed.library != backend.title for trial in arm.trials)
+    ]
+
+
+def _history_notes(evidence: Evidence, result: Result) -> Iterator[str]:
+    if len(sessions := evidence.entries("session")) > 1:
+        redone = sum(trial.abandoned for trial in result.trials)
+        yield f"The run was resumed {len(sessions) - 1} times; {redone} launches were cut off, and count only if wrong."
+    for entry in evidence.entries("stopped"):
+        if entry["lost"] and entry["reason"] != result.stopped:
+            yield f"Before it was resumed, the run {entry['reason']}."
+    if continued := sum(trial.starts > 1 for trial in result.trials):
+        yield f"After a case broke, {continued} trials went on from the next case in new processes."
+    for collective in dict.fromkeys(entry["collective"] for entry in evidence.entries("gave-up")):
+        yield f"The rest of {collective} was skipped in some trials, after three of its cases broke in a row."
+    if result.seconds is not None and not result.sealed:
+        yield "The run has no checksums, so later changes to its files cannot be ruled out."

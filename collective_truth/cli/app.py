@@ -1,0 +1,40 @@
+"""The command line."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from collective_truth.cli import inspect, run
+from collective_truth.cli.failures import guarded
+from collective_truth.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (run.run, run.report, inspect.inspect):
+    app.command()(guarded(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"collective-truth {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Tells you whether RCCL, FlagCX, NCCL or Gloo silently corrupts data.
+
+    Exit codes: 0 clean, 1 corrupt, 2 bad usage or input, 3 inconclusive.
+    """
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup is respected
+            signal.signal(number, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app(prog_name="collective-truth")

@@ -1,0 +1,37 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+PlanName = Annotated[str | None, typer.Argument(metavar="[PLAN]", help="A YAML file, or a bundled plan's name.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder or a bundle.", show_default=False)]
+Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders or bundles.", show_default=False)]
+Nproc = Annotated[int | None, option(help="Ranks on this node. Default: one for each GPU, and at least 2.")]
+BackendName = Annotated[
+    str | None,
+    option(
+        "--backend", help="rccl, nccl, flagcx, gloo, hccl, eccl, or any torch knows. Default: your GPU's, else gloo."
+    ),
+]
+DeviceType = Annotated[str | None, option("--device", help="A torch device type, for a third party's backend.")]
+Imports = Annotated[
+    list[str] | None, option("--import", help="A module or .py file to import in every trial.", metavar="MODULE")
+]
+Repeats = Annotated[int | None, option(help="Trials for every arm.")]
+Inject = Annotated[list[str] | None, option(help="Plant a fault, such as bitflip@1.", metavar="FAULT@RANK")]
+Timeout = Annotated[float | None, option(help="Seconds allowed for each step of a trial. Default: 60.")]
+Out = Annotated[Path | None, option(help="The run folder. Default: a new one under runs/.")]
+ReportFormat = Annotated[str, typer.Option("--format", help="text, json, markdown, html or junit.")]
+TextOrJson = Annotated[str, typer.Option("--format", help="text or json.")]
+Trust = Annotated[bool, option("--trust", help="Allow the variables and imports in DIR that can run code.")]
+
+
+def one(name: str | None) -> tuple[str, ...]:
+    return (name,) if name else ()

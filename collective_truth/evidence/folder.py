@@ -1,0 +1,118 @@
+"""The run folder's layout, and writing to it. docs/evidence.md describes the format."""
+
+import fcntl
+import json
+import os
+import secrets
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from collective_truth.errors import UsageError
+from collective_truth.evidence.portable import Portable
+from collective_truth.plan.model import Plan
+from collective_truth.version import __version__
+
+FORMAT = 1
+HEADER = "plan.json"
+JOURNAL = "run.jsonl"
+RANKS = "ranks"
+RECEIVED = "received"
+"""Rank 0's copies of what other nodes wrote."""
+LOG_HEADING = "#### collective-truth launch={launch} stream={stream}\n"
+
+Record = dict[str, Any]
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def default_folder(name: str) -> Path:
+    stem = "".join(c if c.isalnum() or c in "-_" else "-" for c in name)[:60]
+    return Path("runs", f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+
+
+def new_header(plan: Plan, **more: Any) -> Record:
+    identity = {"format": FORMAT, "run": secrets.token_hex(8), "version": __version__, "started": now()}
+    return {**identity, **more, "plan": plan.to_json()}
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        hint = " To finish that run, add --resume" if (folder / HEADER).exists() else ""
+        raise UsageError(f"{folder} already exists and is not empty; it is never overwritten.{hint}")
+
+
+def claim(folder: Path, header: Record) -> None:
+    """Make `folder` this run's, or refuse if it is another's. Any number of ranks may race here."""
+    path = folder / HEADER
+    try:
+        (folder / RANKS).mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            # The link is all or nothing, and fails if another run got there first.
+            draft = folder / f".{HEADER}.{secrets.token_hex(8)}"
+            try:
+                draft.write_text(Portable()(json.dumps(header, indent=1, ensure_ascii=False)) + "\n", "utf-8")
+                os.link(draft, path)
+            except FileExistsError:
+                pass
+            except PermissionError:  # a file system without links
+                draft.rename(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        owner = json.loads(path.read_bytes())["run"]
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"cannot write the run folder {folder}: {error}") from None
+    if owner != header["run"]:
+        raise UsageError(f"{folder} already holds another run, which is never overwritten")
+
+
+def rank_file(folder: Path, area: str, rank: int, suffix: str) -> Path:
+    return folder / area / f"{rank:04d}.{suffix}"
+
+
+def to_line(record: Record) -> str:
+    return json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n"
+
+
+class Appender:
+    """The one writer of a file. Nothing is buffered, so whatever was written survives a kill."""
+
+    def __init__(self, path: Path, portable: Portable | None = None, wait: bool = True) -> None:
+        path.parent.mkdir(exist_ok=True)
+        self._file, self._portable = path.open("a+b", buffering=0), portable
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            self.close()
+            raise UsageError(f"{path.parent} is being written by a run that is still going") from None
+        except OSError:
+            pass  # some cluster file systems are mounted without locks
+        size = self._file.seek(0, os.SEEK_END)
+        if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            self._file.write(b"\n")  # the last writer was cut off in mid-line
+
+    def write(self, text: str) -> str:
+        """Returns what was written."""
+        text = self._portable(text) if self._portable else text
+        left = memoryview(text.encode(errors="replace"))
+        while left:
+            left = left[self._file.write(left) :]
+        return text
+
+    def record(self, kind: str, **fields: Any) -> str:
+        return self.write(to_line({"type": kind, **fields}))
+
+    def log(self, launch: str, stream: str, text: str) -> str:
+        """`text` is whole lines."""
+        return self.write(LOG_HEADING.format(launch=launch, stream=stream) + text)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def whole_lines(path: Path) -> str:
+    """A log as a process left it, or nothing if it left none."""
+    text = path.read_bytes().decode(errors="backslashreplace") if path.exists() else ""
+    return text + "\n" if text and not text.endswith("\n") else text

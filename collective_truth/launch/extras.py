@@ -1,0 +1,72 @@
+"""Launches outside the counted trials: the control, and the smaller groups that find who is at fault."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from collective_truth.analysis.result import Result
+from collective_truth.evidence.spans import from_mask
+from collective_truth.launch.session import Launch, Session
+from collective_truth.plan.cases import Case, parse_case
+from collective_truth.plan.collectives import Seat
+
+MAX_PAIR_ROUNDS = 16
+
+_DEFAULT_CASE = Case("all_gather.list", "float32", 64)
+
+
+def run_control(session: Session, result: Result) -> None:
+    """One launch, whatever the number of ranks: each has a bit flipped in its output, and must notice."""
+    trials = [trial for arm in result.arms for trial in arm.trials if trial.passed | trial.wrong]
+    if not trials:
+        return  # nothing worked, so the run is inconclusive as it is
+    # Settings and a call that are known to work here, so that a miss is the checker's and not the library's.
+    model = next((trial for trial in trials if trial.outcome == "pass"), trials[0])
+    worked = (parse_case(session.plan.cases[number]) for number in from_mask(model.passed))
+    case = next((replace(c, count=64) for c in worked if _suits_control(c, session.plan.nproc)), _DEFAULT_CASE)
+    session.launch([Launch("control", model.arm, 0, session.everyone, [0], ["first-call@all"], cases=[case.id])])
+
+
+def _suits_control(case: Case, world: int) -> bool:
+    plain = case == Case(case.call, case.dtype, case.count, case.op, case.root)
+    exact = case.op != "avg" and case.dtype != "bool"  # one flipped bit must be wrong beyond doubt
+    everyone_receives = all(case.row.receives(Seat(me, world, case.root or 0, 1)) for me in {0, world - 1})
+    return plain and exact and everyone_receives and not case.row.rooted
+
+
+def run_stages(session: Session, result: Result) -> None:
+    """Each node alone, then rounds of disjoint pairs, then everyone, under the arm that failed first."""
+    finding = min((f for f in result.findings if f.collective), key=lambda f: parse_case(f.case).count, default=None)
+    if finding is None:
+        return
+    arm, failing = session.plan.arm(finding.arm), replace(parse_case(finding.case), group=None)
+    failing = replace(failing, root=0) if failing.root else failing
+    # In an all_gather every slot has one sender and one receiver.
+    cases = list(dict.fromkeys([failing.id, replace(_DEFAULT_CASE, count=max(failing.count, 1)).id]))
+    nodes = [node["ranks"] for node in result.nodes]
+    suspected = [(s.sender, s.receiver) for s in result.suspects.named if None not in (s.sender, s.receiver)]
+    rounds = [nodes] if len(nodes) > 1 else []
+    for groups in [*rounds, *pair_rounds(session.plan.nproc, suspected), [session.everyone]]:  # type: ignore[arg-type]
+        launches = [
+            Launch("stage", arm.name, finding.trial, group, usable, arm.inject, cases=cases)
+            for group in groups
+            if (usable := [n for n, case in enumerate(cases) if not parse_case(case).obstacle(len(group))])
+        ]
+        session.launch(launches, [arm.name] * 2)
+
+
+def pair_rounds(world: int, first: Sequence[tuple[int, int]]) -> Iterator[list[Sequence[int]]]:
+    """Every pair where that fits in the rounds allowed; else the `first` pairs, then ever more distant ranks."""
+    near = ((rank, (rank + gap) % world) for gap in range(1, min(world, MAX_PAIR_ROUNDS)) for rank in range(world))
+    waiting = list(dict.fromkeys(tuple(sorted(pair)) for pair in (*first, *near)))
+    for _ in range(MAX_PAIR_ROUNDS):
+        busy: set[int] = set()
+        chosen: list[Sequence[int]] = []
+        for pair in waiting:
+            if busy.isdisjoint(pair):
+                busy.update(pair)
+                chosen.append(pair)
+        if not chosen:
+            return
+        yield chosen
+        taken = set(chosen)
+        waiting = [pair for pair in waiting if pair not in taken]

@@ -1,0 +1,97 @@
+"""Running under the user's own torchrun or srun. Every rank supervises; rank 0 also conducts, in a thread."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+from collective_truth.errors import UsageError
+from collective_truth.launch.cluster import EXIT_INCOMPLETE, JOIN_SECONDS, Cluster, Hub
+from collective_truth.launch.stores import file_store, tcp_store
+from collective_truth.launch.supervisor import Place, Supervisor
+from collective_truth.plan.model import DEFAULT_TIMEOUT
+from collective_truth.plan.request import Request
+from collective_truth.version import __version__
+
+
+def outer_place() -> Place | None:
+    """None where no launcher has made this process one rank of several."""
+    env = os.environ
+    if all(name in env for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")):
+        return Place.under_torchrun()
+    # A batch script has SLURM_PROCID too, but no step.
+    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        world, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
+        rank, local_rank, node = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
+        return Place(rank, world, local_rank, -(-world // nodes), node)
+    return None
+
+
+def _name_slurm_master() -> None:
+    env = os.environ
+    if "MASTER_ADDR" not in env:
+        try:
+            command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
+            env["MASTER_ADDR"] = subprocess.check_output(command, text=True, timeout=60).split()[0]
+        except (OSError, subprocess.SubprocessError) as error:
+            raise UsageError(f"cannot ask scontrol for the first node ({error}). Set MASTER_ADDR to it") from None
+    # Below the ephemeral ports, and different for steps that run at once.
+    env.setdefault("MASTER_PORT", str(15_000 + (int(env["SLURM_JOB_ID"]) * 61 + int(env["SLURM_STEP_ID"])) % 15_000))
+
+
+def _reachable_address() -> str:
+    """This node's address on the network that leads to the master."""
+    master = os.environ["MASTER_ADDR"]
+    family, *_, target = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(target)  # sends nothing
+        address = str(route.getsockname()[0])
+    return master if address.startswith("127.") or address == "::1" else address
+
+
+def take_part(place: Place, request: Request, out: Path | None, conduct: Callable[[Cluster], int]) -> int:
+    """Returns the exit code, the same on every rank, once all records are written and the verdict is printed."""
+    if "MASTER_PORT" not in os.environ or "MASTER_ADDR" not in os.environ:
+        _name_slurm_master()
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    from torch.distributed import rendezvous
+
+    store, *_ = next(rendezvous("env://", place.rank, place.world, timeout=timedelta(seconds=JOIN_SECONDS)))
+    key = f"collective-truth/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/hub"
+    patience = max(10.0, request.timeout or DEFAULT_TIMEOUT)
+    conductor = None
+    if place.rank == 0:
+        single_node = place.local_ranks == place.world
+        hub, address = Hub("127.0.0.1" if single_node else ""), "127.0.0.1" if single_node else _reachable_address()
+        store.set(key, json.dumps([address, hub.port, hub.token]))
+        arguments = (hub, place.world, None if single_node else address, patience, conduct)
+        conductor = threading.Thread(target=_conduct, args=arguments)
+        conductor.start()
+    address, port, token = json.loads(store.get(key))
+    asked = sha256(repr(request).encode()).hexdigest()
+    hello = {"token": token, "version": __version__, "seed": request.seed, "request": asked}
+    try:
+        return Supervisor(place, out).serve((address, port), hello, patience)
+    except OSError as error:
+        raise UsageError(f"rank {place.rank} cannot reach rank 0 at {address}:{port}: {error}") from None
+    finally:
+        if conductor:
+            conductor.join()
+
+
+def _conduct(hub: Hub, world: int, address: str | None, patience: float, conduct: Callable[[Cluster], int]) -> None:
+    with tempfile.TemporaryDirectory(prefix="collective-truth-") as scratch:
+        stores = partial(tcp_store, address) if address else partial(file_store, scratch)
+        cluster, code = Cluster(hub.gather(world, patience), stores), EXIT_INCOMPLETE
+        try:
+            code = conduct(cluster)
+        finally:
+            cluster.dismiss(code)
+            cluster.await_departure(5)

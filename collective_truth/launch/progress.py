@@ -1,0 +1,94 @@
+"""Progress on standard error: a live bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from collective_truth.plan.model import Plan
+
+
+class Progress:
+    """Says nothing."""
+
+    def start(self, plan: Plan, already_done: int) -> None: ...
+
+    def trial(self, arm: str, number: int, outcome: str) -> None: ...
+
+    def cut(self, arm: str, dropped: int, reason: str) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class Lines(Progress):
+    """Every failure, and otherwise a line now and then."""
+
+    def start(self, plan: Plan, already_done: int) -> None:
+        self._duration, self._total = plan.duration, sum(arm.repeats for arm in plan.arms) - already_done
+        self._counts: Counter[str] = Counter()
+        self._started, self._last_line = time.monotonic(), 0.0
+        extent = f"for {plan.duration:g} s" if plan.duration else f"{self._total} trials"
+        self.say(f"{plan.backend}, {plan.nproc} ranks, {len(plan.arms)} arms, {len(plan.cases)} cases: {extent}")
+
+    def _fraction(self) -> float:
+        elapsed = time.monotonic() - self._started
+        return min(1.0, elapsed / self._duration if self._duration else self._counts.total() / max(1, self._total))
+
+    def _status(self) -> str:
+        left = (time.monotonic() - self._started) * (1 / max(self._fraction(), 1e-9) - 1)
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self._counts.items())
+        return (
+            f"{self._counts.total()}{'' if self._duration else f'/{self._total}'} trials ({counts}), ETA {left:.0f} s"
+        )
+
+    def trial(self, arm: str, number: int, outcome: str) -> None:
+        self._counts[outcome] += 1
+        if outcome != "pass" or self._line_is_due():
+            self._last_line = time.monotonic()
+            self.say(f"{arm} trial {number}: {outcome}; {self._status()}")
+
+    def _line_is_due(self) -> bool:
+        return time.monotonic() - self._last_line > 2 or self._fraction() == 1
+
+    def cut(self, arm: str, dropped: int, reason: str) -> None:
+        self._total -= dropped
+        self.say(f"arm {arm} is cut short: {reason}")
+
+    def say(self, text: str) -> None:
+        with suppress(OSError):  # a closed pipe or a full disk must not end the run
+            print(text, file=sys.stderr, flush=True)
+
+
+class Bar(Lines):
+    _bar: Any = None
+
+    def start(self, plan: Plan, already_done: int) -> None:
+        from rich import console, progress
+
+        super().start(plan, already_done)
+        columns = (
+            progress.SpinnerColumn(),
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+        )
+        self._bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True)
+        self._task = self._bar.add_task("starting", total=1)
+        self._bar.start()
+
+    def trial(self, arm: str, number: int, outcome: str) -> None:
+        super().trial(arm, number, outcome)
+        self._bar.update(self._task, completed=self._fraction(), description=self._status())
+
+    def _line_is_due(self) -> bool:
+        return False
+
+    def stop(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+def for_terminal() -> Progress:
+    return Bar() if sys.stderr.isatty() else Lines()

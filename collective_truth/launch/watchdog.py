@@ -1,0 +1,138 @@
+"""Watches one cold process from outside, and ends it if it stops making progress."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Protocol
+
+from collective_truth.launch.lifetime import describe_exit
+from collective_truth.launch.processes import Interpreter
+from collective_truth.worker.order import EXIT_CLEAN, EXIT_WRONG, Order
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 0.5
+"""Time for every rank to write its stack, or its own error, before any is killed and the others notice."""
+
+
+class Peers(Protocol):
+    """The rest of the run, as the watchdog needs it."""
+
+    @property
+    def connections(self) -> list[Any]: ...
+
+    def orders(self) -> str | None:
+        """`stopped` if another rank has failed; `interrupted` if the run is ending."""
+
+    def stalled(self) -> None: ...
+
+
+@dataclass
+class Ending:
+    outcome: str = "error"
+    """finished, hang, error, stopped (because another rank failed) or interrupted."""
+    phase: str = "start"
+    position: int | None = None
+    """Of the case under way, in the order's list."""
+    message: str = ""
+    stack: str = ""
+    raised: bool = False
+
+
+class Watchdog:
+    def __init__(self, interpreter: Interpreter, order: Order, peers: Peers) -> None:
+        self._interpreter, self._order, self._peers = interpreter, order, peers
+        self.ending = Ending()
+        self._finished = False
+
+    def watch(self, on_event: Callable[[dict[str, Any]], None]) -> Ending:
+        """Returns once the process has gone. `on_event` may read `ending` for where the process then was."""
+        Path(self._order.folder).mkdir()
+        with self._order.events.open("a+b") as events:
+            events.seek(0)
+            partial = b""
+
+            def catch_up() -> bool:
+                nonlocal partial
+                *lines, partial = (partial + events.read()).split(b"\n")
+                for line in lines:
+                    self._follow(event := json.loads(line))
+                    on_event(event)
+                return bool(lines)
+
+            self._interpreter.begin(self._order)
+            try:
+                intervention = self._wait(catch_up)
+            finally:
+                self._interpreter.end()
+            catch_up()
+        return self._conclude(intervention)
+
+    def _follow(self, event: dict[str, Any]) -> None:
+        ending = self.ending
+        match event["type"]:
+            case "phase":
+                ending.phase, ending.position = event["name"], None
+            case "begin":
+                ending.phase, ending.position = "case", event["at"]
+            case "raised":
+                ending.message, ending.raised = event["message"][:2000], True
+            case "finished":
+                self._finished = True
+
+    @property
+    def _limit(self) -> float:
+        started = self.ending.phase not in ("start", "import", "init")
+        return self._order.case_timeout if started else self._order.timeout
+
+    def _wait(self, catch_up: Callable[[], bool]) -> str | None:
+        """Why we stepped in; None if the process ended by itself."""
+        interpreter, last_progress = self._interpreter, time.monotonic()
+        while True:
+            wait([interpreter.connection, *self._peers.connections], _POLL_SECONDS)
+            interpreter.poll()
+            if interpreter.exit_code is not None:
+                return None
+            if catch_up():
+                last_progress = time.monotonic()
+            reason = self._peers.orders()
+            if reason is None and time.monotonic() - last_progress > self._limit:
+                reason = "hang"
+                self._peers.stalled()
+            if reason in ("hang", "stopped"):
+                return reason if self._take_stack() or reason == "hang" else None
+            if reason:
+                return reason
+
+    def _take_stack(self) -> bool:
+        """False if the process ended by itself meanwhile."""
+        interpreter, deadline = self._interpreter, time.monotonic() + _GRACE_SECONDS
+        if interpreter.pid and self._order.stacks.exists():
+            with suppress(ProcessLookupError):
+                os.kill(interpreter.pid, signal.SIGUSR1)
+        while interpreter.exit_code is None and (left := deadline - time.monotonic()) > 0:
+            interpreter.connection.poll(left)
+            interpreter.poll()
+        return interpreter.exit_code is None
+
+    def _conclude(self, intervention: str | None) -> Ending:
+        ending, code = self.ending, self._interpreter.exit_code or 0
+        if self._order.stacks.exists():
+            ending.stack = self._order.stacks.read_text(errors="replace")[:20_000]
+        if self._finished and intervention is None and code in (EXIT_CLEAN, EXIT_WRONG):
+            ending.outcome = "finished"
+        elif self._peers.orders() == "interrupted":
+            # A scheduler signals every process at once, so whatever happened to this one proves nothing.
+            ending.outcome = "interrupted"
+        elif intervention == "hang":
+            ending.outcome, ending.message = "hang", f"no progress for {self._limit:g} s"
+        elif intervention and not ending.raised:
+            ending.outcome = intervention
+        elif not ending.raised:
+            ending.message = f"the process {describe_exit(code)} before it had finished"
+        return ending

@@ -1,0 +1,158 @@
+"""One rank's memory for one call: guard zones, inputs and poisoned outputs, before and after."""
+
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from collective_truth.oracle.elements import elements_of
+from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
+from collective_truth.oracle.truth import Truth
+from collective_truth.plan.cases import Case
+from collective_truth.plan.collectives import Piece, Seat
+from collective_truth.plan.dtypes import DTYPES
+
+GUARD = 256
+"""The least bytes on each side of a tensor; also their alignment."""
+
+
+@dataclass(slots=True)
+class Region:
+    role: str
+    """guard, input or output; or arranged, for a tensor that is not contiguous."""
+    before: Message
+    after: Message | None
+    """None where torch promises nothing."""
+    piece: Piece | None = None
+    slot: int = 0
+    offset: int = 0
+    inner: list["Region"] = field(default_factory=list)
+    """An arranged region's slots, as they would lie if it were contiguous."""
+    places: Array | None = None
+    """Where each of their elements really lies."""
+
+
+@dataclass(slots=True)
+class TensorPlace:
+    offset: int
+    """In elements."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def seat_of(case: Case, me: int, world: int) -> Seat:
+    return Seat(me, world, case.root or 0, case.count)
+
+
+def bytes_needed(case: Case, me: int, world: int) -> int:
+    seat, row = seat_of(case, me, world), case.row
+    pieces = row.sends(seat) + ([] if row.overwrites else row.receives(seat))
+    return sum(piece.elements for piece in pieces) * DTYPES[case.dtype].itemsize
+
+
+@lru_cache(maxsize=32)
+def _guard_block(trial: str, dtype: str, rank: int) -> bytes:
+    return elements_of(dtype).guard(f"{trial}/guard/{rank}") * 2
+
+
+class Blueprint:
+    def __init__(self, truth: Truth, me: int) -> None:
+        case, row = truth.case, truth.case.row
+        self.truth, self.seat = truth, seat_of(case, me, truth.world)
+        self.regions: list[Region] = []
+        """In order, with no gap between them."""
+        self.size = 0
+        self._itemsize = truth.elements.itemsize
+        self._guards = _guard_block(truth.trial, case.dtype, me)
+        sent = [self._input(slot, piece) for slot, piece in enumerate(row.sends(self.seat))]
+        self.received = [self._output(slot, piece) for slot, piece in enumerate(row.receives(self.seat))]
+        if row.overwrites:
+            region = self.received[0] if self.received else Region("input", sent[0].before, None)
+            region.before = sent[0].before
+            self.inputs = self.outputs = [self._place([region], "both")]
+        elif case.in_place:
+            self._overlap(sent, self.received)
+        else:
+            self.inputs = self._place_all(sent, "in")
+            self.outputs = self._place_all(self.received, "out")
+        self._fence()
+
+    def _input(self, slot: int, piece: Piece) -> Region:
+        message = self.truth.message(piece)
+        return Region("input", message, message, piece, slot)
+
+    def _output(self, slot: int, piece: Piece) -> Region:
+        message = self.truth.message(piece)
+        return Region("output", message.with_tile(self.truth.elements.poison(message.tile)), message, piece, slot)
+
+    def _overlap(self, sent: list[Region], received: list[Region]) -> None:
+        me, gathers = self.seat.me, not self.truth.case.row.reduces
+        shared = received[me if gathers else 0]
+        shared.before = sent[0 if gathers else me].before
+        whole = self._place(received if gathers else [*sent[:me], shared, *sent[me + 1 :]], "both")
+        own = TensorPlace(shared.offset // self._itemsize, (self.seat.elements,), (1,))
+        self.inputs, self.outputs = ([own], [whole]) if gathers else ([whole], [own])
+
+    def _place_all(self, regions: list[Region], side: str) -> list[TensorPlace]:
+        if self.truth.case.row.joined:
+            return [self._place(regions, side)]
+        return [self._place([region], side) for region in regions]
+
+    def _fence(self) -> None:
+        length = -self.size % GUARD + GUARD + self.truth.case.offset * self._itemsize
+        start = (self.size + GUARD * len(self.regions)) % BLOCK
+        guard = Message(self._guards[start : start + length])
+        self._append(Region("guard", guard, guard))
+
+    def _append(self, region: Region) -> None:
+        region.offset = self.size
+        self.regions.append(region)
+        self.size += region.before.nbytes
+
+    def _place(self, regions: list[Region], side: str) -> TensorPlace:
+        """Lay the regions out as one tensor, behind a guard zone."""
+        self._fence()
+        case, start = self.truth.case, self.size
+        if case.layout is None:
+            for region in regions:
+                self._append(region)
+            return TensorPlace(start // self._itemsize, ((self.size - start) // self._itemsize,), (1,))
+        shape = _four_dimensions(case.count, len(regions))
+        chosen = self.seat.me % 2 == 1 if case.side == "odd_ranks" else "both" in (side, case.side) or side == case.side
+        strides = _strides(shape, case.layout if chosen else None)
+        self._append(self._arranged(regions, shape, strides))
+        return TensorPlace(start // self._itemsize, shape, strides)
+
+    def _arranged(self, inner: list[Region], shape: tuple[int, ...], strides: tuple[int, ...]) -> Region:
+        """The elements that a view skips over are guards too."""
+        bits = self.truth.elements.bits
+        places = np.tensordot(strides, np.indices(shape), 1).ravel()
+        background = np.roll(np.frombuffer(self._guards, bits), key_of(str(self.size)) % BLOCK)
+
+        def image(messages: list[Message]) -> Message:
+            memory = np.resize(background, places.max() + 1)
+            memory[places] = np.frombuffer(b"".join(message.read(0, message.nbytes) for message in messages), bits)
+            return Message(memory.tobytes())
+
+        for slot, region in enumerate(inner):
+            region.offset = slot * region.before.nbytes
+        before, after = [r.before for r in inner], [r.after or r.before for r in inner]
+        return Region("arranged", image(before), image(after), inner=inner, places=places)
+
+
+def _four_dimensions(count: int, slots: int) -> tuple[int, ...]:
+    inner = []
+    for factor in (4, 3, 2):
+        inner.append(factor if count % factor == 0 else 1)
+        count //= inner[-1]
+    return (slots * count, *reversed(inner))
+
+
+def _strides(shape: tuple[int, ...], layout: str | None) -> tuple[int, ...]:
+    outermost_first = {"transposed": (3, 2, 1, 0), "channels_last": (0, 2, 3, 1)}.get(layout or "", (0, 1, 2, 3))
+    step = 2 if layout == "strided" else 1
+    return tuple(
+        step * math.prod(shape[inner] for inner in outermost_first[outermost_first.index(axis) + 1 :])
+        for axis in range(4)
+    )

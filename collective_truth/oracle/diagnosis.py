@@ -1,0 +1,161 @@
+"""Why a block of output is wrong, worked out from its bytes alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from collective_truth.oracle.blueprint import Blueprint, Region
+from collective_truth.oracle.reductions import Reduction
+from collective_truth.oracle.tiles import BLOCK, Array, Message
+from collective_truth.plan.collectives import ALL, Piece
+
+_MAX_RANKS_FOR_QUADRATIC_SEARCH = 16
+
+
+@dataclass(frozen=True)
+class Context:
+    """What else a wrong output might hold."""
+
+    ranks: Sequence[int]
+    """Group rank -> the rank that reports name."""
+    earlier: Sequence[Message] = ()
+    later: Sequence[Message] = ()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kind: str
+    words: str
+    """Follows the name of the slot: "was never written"."""
+
+
+class Diagnosis:
+    """`got` is the block of `region` at byte `start`, and `wrong` marks its wrong elements."""
+
+    def __init__(
+        self, blueprint: Blueprint, region: Region, context: Context, start: int, got: bytes, wrong: Array
+    ) -> None:
+        assert region.after is not None and region.piece is not None
+        self._blueprint, self._region, self._context, self._start = blueprint, region, context, start
+        self._truth, self._elements = blueprint.truth, blueprint.truth.elements
+        self._expected_message, self._piece = region.after, region.piece
+        self._got = np.frombuffer(got, self._elements.bits)
+        self._expected = np.frombuffer(region.after.read(start, len(got)), self._elements.bits)
+        self._wrong = wrong
+
+    def explanations(self) -> list[Explanation]:
+        """Every explanation that covers all the wrong elements; else the few that each cover a good part."""
+        total = int(self._wrong.sum())
+        partial: list[tuple[int, Explanation, Array]] = []
+        for explanation, fits in self._candidates():
+            if covered := int((fits := fits & self._wrong).sum()):
+                partial.append((covered, explanation, fits))
+        if whole := [explanation for covered, explanation, _ in partial if covered == total]:
+            return list(dict.fromkeys(whole))
+        chosen, left = [], self._wrong
+        for _, explanation, fits in sorted(partial, key=lambda entry: -entry[0]):
+            # A narrow type matches here and there by chance, so a small part explains nothing.
+            newly = int((fits & left).sum())
+            if newly * 4 >= total and newly * self._elements.itemsize >= 4:
+                chosen.append(Explanation(explanation.kind, f"in part {explanation.words}"))
+                left = left & ~fits
+        return chosen + [Explanation("unexplained", "holds unexplained values")] * bool(left.any())
+
+    def _holds(self, message: Message) -> Array:
+        content = message.read(self._start, self._got.nbytes)
+        other = np.frombuffer(content, self._got.dtype, len(content) // self._got.itemsize)
+        fits = np.zeros(len(self._got), bool)
+        fits[: len(other)] = self._got[: len(other)] == other
+        return fits
+
+    def _candidates(self) -> Iterator[tuple[Explanation, Array]]:
+        yield Explanation("never-written", "was never written"), self._holds(self._region.before)
+        yield Explanation("zeroed", "is zeroed"), self._got == 0
+        for words, piece in self._other_pieces():
+            yield Explanation("other-rank-data", f"holds {words}"), self._holds(self._truth.message(piece))
+        for message in self._context.earlier:
+            yield Explanation("stale", "is stale from an earlier call"), self._holds(message)
+        for message in self._context.later:
+            yield Explanation("overwritten-later", "was overwritten by a later call"), self._holds(message)
+        if self._piece.source == ALL:
+            yield from self._other_arithmetic(self._truth.reduction(self._piece.destination))
+        yield Explanation("permuted", "is shifted or permuted"), self._misplaced()
+        if self._elements.dtype.floating:
+            lanes = np.isnan(self._elements.decode(self._got.tobytes()))
+            yield Explanation("nan", "holds NaN"), np.asarray(lanes.reshape(len(self._got), -1).any(axis=1))
+        yield from self._flipped_bits()
+
+    def _other_pieces(self) -> Iterator[tuple[str, Piece]]:
+        mine, ranks, world = self._piece, self._context.ranks, self._truth.world
+        # With two ranks, a result that is one rank's input is simply the other's share missing.
+        if mine.source != ALL or world > 2:
+            for source in range(world):
+                if source != mine.source and not (mine.source == ALL and source == self._blueprint.seat.me):
+                    yield f"rank {ranks[source]}'s data", mine._replace(source=source)
+        if mine.destination != ALL and (mine.source != ALL or world <= _MAX_RANKS_FOR_QUADRATIC_SEARCH):
+            for destination in range(world):
+                if destination != mine.destination:
+                    yield f"the data meant for rank {ranks[destination]}", mine._replace(destination=destination)
+
+    def _other_arithmetic(self, reduction: Reduction) -> Iterator[tuple[Explanation, Array]]:
+        got = self._elements.decode(self._got.tobytes())
+        places = self._expected_message.tile_positions(self._start, len(got), self._elements.lane.itemsize)
+
+        def gives(values: Array) -> Array:
+            other = self._elements.decode(self._elements.encode(values[places]))
+            fits = got == other
+            if reduction.op == "avg" and reduction.leniency:
+                fits |= reduction.leniency(got, other, places)
+            return np.asarray(fits.reshape(len(self._got), -1).all(axis=1))
+
+        def shares(without: int | None = None) -> Iterator[Array]:
+            return (reduction.share(rank) for rank in range(reduction.world) if rank != without)
+
+        with np.errstate(all="ignore"):
+            total, found = reduction.combined(shares()), []
+            for rank, share in enumerate(shares()):
+                name = f"rank {self._context.ranks[rank]}'s contribution"
+                rest = None
+                if reduction.combine is np.add:
+                    rest = total - share
+                elif 1 < reduction.world <= _MAX_RANKS_FOR_QUADRATIC_SEARCH:
+                    rest = reduction.combined(shares(without=rank))
+                if rest is not None:
+                    found.append((Explanation("contribution-missing", f"lacks {name}"), gives(reduction.finish(rest))))
+                twice = reduction.finish(reduction.combine(total, share))
+                found.append((Explanation("contribution-doubled", f"has {name} twice"), gives(twice)))
+                found = [entry for entry in found if (entry[1] & self._wrong).any()]
+            for op, combine in (("sum", np.add), ("product", np.multiply), ("min", np.minimum), ("max", np.maximum)):
+                if op != reduction.op:
+                    words = f"holds the {op}, not the {reduction.op}"
+                    found.append((Explanation("wrong-op", words), gives(reduce(combine, shares()))))
+            for factor in {2, reduction.world} - {1} if self._elements.kind != "bool" else ():
+                result = reduction.finish(total)
+                found.append((Explanation("wrong-op", f"is {factor} times too large"), gives(result * float(factor))))
+                found.append((Explanation("wrong-op", f"is {factor} times too small"), gives(result / factor)))
+        yield from found
+
+    def _misplaced(self) -> Array:
+        got, expected, wrong = self._got, self._expected, self._wrong
+        if wrong.sum() > 1 and np.array_equal(np.sort(got[wrong]), np.sort(expected[wrong])):
+            return wrong
+        tile = self._expected_message.tile
+        values = np.unique(np.frombuffer(tile, got.dtype))
+        if got.itemsize >= 4 and 2 * values.nbytes > len(tile):
+            # Wide and varied enough that a value does not turn up by chance.
+            return np.isin(got, values)
+        first = int(wrong.argmax())
+        probe = got[first:].tobytes()[:16]
+        found = (tile * 2).find(probe) if len(probe) == 16 else -1
+        shifted = np.resize(np.frombuffer((tile * 3)[found:][: min(len(tile), BLOCK)], got.dtype), len(got))
+        return np.asarray((found >= 0) & (got == np.roll(shifted, first)))
+
+    def _flipped_bits(self) -> Iterator[tuple[Explanation, Array]]:
+        flips = (self._got ^ self._expected)[self._wrong]
+        bits = np.unpackbits(flips.view(np.uint8), bitorder="little").reshape(len(flips), -1)
+        if bits.sum(axis=1).max() <= 2:
+            which = np.flatnonzero(bits.any(axis=0)).tolist()
+            words = f"has bit{'s' * (len(which) > 1)} {', '.join(map(str, which))} flipped"
+            yield Explanation("flipped-bits", words), self._wrong

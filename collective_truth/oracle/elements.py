@@ -1,0 +1,85 @@
+"""Bits and values of each dtype: payloads for data that only moves, poison, and guard zones."""
+
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from collective_truth.oracle.tiles import BLOCK, Array, noise
+from collective_truth.plan.dtypes import DTYPES
+
+
+class Elements:
+    """NumPy's view of a dtype. A complex number is two lanes; every other element is one."""
+
+    def __init__(self, name: str) -> None:
+        self.dtype = DTYPES[name]
+        self.itemsize = self.dtype.itemsize
+        self.kind = self.dtype.kind
+        lane = {"complex64": "float32", "bool": "uint8"}.get(name, name)
+        self.lane = np.dtype(getattr(ml_dtypes, lane, lane))
+        self.lane_bits = np.dtype(f"u{self.lane.itemsize}")
+        self.bits = np.dtype(f"u{self.itemsize}")
+        width = 8 * self.lane.itemsize
+        self._top_of_exponent = self._in_every_lane(1 << (width - 2))
+        self._one = np.array(1, np.uint64)
+        self._poison = np.array(1 if self.kind == "bool" else 0xFF, np.uint8)
+
+    def _in_every_lane(self, pattern: int) -> Array:
+        return np.full(8 // self.lane.itemsize, pattern, self.lane_bits).view(np.uint64).reshape(())
+
+    def encode(self, values: Array) -> bytes:
+        if self.dtype.floating and self.lane.itemsize < 4:
+            values = values.astype(np.float32)  # the narrow types convert fastest from here
+        return values.astype(self.lane).tobytes()
+
+    def decode(self, content: bytes) -> Array:
+        lanes = np.frombuffer(content, self.lane)
+        if not self.dtype.floating:
+            return lanes
+        with np.errstate(invalid="ignore"):  # signalling NaNs
+            return lanes.astype(np.float64)
+
+    def payload(self, name: str, nbytes: int) -> bytes:
+        """Random elements in which every bit varies, but none is zero, denormal, infinite or NaN."""
+        words = noise(name, nbytes)
+        if self.kind == "bool":
+            words &= self._in_every_lane(1)
+        else:
+            # Make the two highest exponent bits differ.
+            words ^= ~(words ^ (words << self._one)) & self._top_of_exponent
+        return words.tobytes()[:nbytes]
+
+    def poison(self, expected: bytes) -> bytes:
+        """The complement, so that no element can be right by chance."""
+        return (np.frombuffer(expected, np.uint8) ^ self._poison).tobytes()
+
+    def guard(self, name: str) -> bytes:
+        """A block of guard elements. Floats are from 1 to 2, since a huge one would absorb a stray addition."""
+        if not self.dtype.floating:
+            return self.payload(name, BLOCK)
+        one = int(np.ones(1, self.lane).view(self.lane_bits)[0])
+        mantissa = (1 << (self.dtype.precision - 1)) - 1
+        return (noise(name, BLOCK) & self._in_every_lane(mantissa) | self._in_every_lane(one)).tobytes()
+
+    def edge_values(self) -> Array:
+        """In ascending order, and without NaN."""
+        if not self.dtype.floating:
+            low, high = np.iinfo(self.lane).min, np.iinfo(self.lane).max
+            return np.array(sorted({low, low + 1, max(low, -1), 0, 1, high // 2 + 1, high - 1, high}), self.lane)
+        info = ml_dtypes.finfo(self.lane)
+        positive = [0.0, float(info.smallest_subnormal), float(info.smallest_normal), 1.0, float(info.max), np.inf]
+        return np.array([-value for value in reversed(positive)] + positive)
+
+    def edge_payload(self, name: str, nbytes: int) -> bytes:
+        """Edge values, and NaNs of both signs with different payload bits, in a random order."""
+        table = np.frombuffer(self.encode(self.edge_values()), self.lane_bits)
+        ones = np.iinfo(self.lane_bits).max
+        table = np.concatenate([table, np.array([ones, ones >> 1, (ones >> 1) - 1], self.lane_bits)])
+        lanes = nbytes // self.lane.itemsize
+        return bytes(table[noise(name, lanes).view(np.uint8)[:lanes] % len(table)].tobytes())
+
+
+@cache
+def elements_of(name: str) -> Elements:
+    return Elements(name)

@@ -1,0 +1,69 @@
+"""What every message of one round of one case must hold."""
+
+from collective_truth.oracle.elements import elements_of
+from collective_truth.oracle.numerics import numerics_class
+from collective_truth.oracle.reductions import Reduction, reduction_class
+from collective_truth.oracle.tiles import BLOCK, Array, Message
+from collective_truth.plan.cases import Case
+from collective_truth.plan.collectives import ALL, Piece
+
+_FEW_BOOLS = 64
+
+
+class Truth:
+    """`trial` names the seed, arm and trial. `world` is the size of the case's own group."""
+
+    def __init__(self, trial: str, case: Case, world: int, round_number: int = 0) -> None:
+        if case.values == "full_range":
+            trial = "fixed"  # so that digests can be compared between trials, arms and runs
+        self.trial, self.case, self.world, self.round_number = trial, case, world, round_number
+        self.elements = elements_of(case.dtype)
+        self._name = f"{trial}/{case.id}"
+        self._messages: dict[Piece, Message] = {}
+        self._reductions: dict[int, Reduction] = {}
+        self._sent_shares: dict[tuple[int, int], Array] = {}
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds it takes for every rank, and both bool values, to show."""
+        case = self.case
+        if case.op and case.count:
+            reduction = self.reduction(ALL if case.row.overwrites else 0)
+            return -(-reduction.period // reduction.lanes)
+        return 2 if case.dtype == "bool" and 0 < case.count < _FEW_BOOLS else 1
+
+    def reduction(self, destination: int) -> Reduction:
+        if destination not in self._reductions:
+            case, elements, op = self.case, self.elements, str(self.case.op)
+            kind = numerics_class(case.values, op) if case.values else reduction_class(elements, op, self.world)
+            lanes = min(case.count * elements.itemsize, BLOCK) // elements.lane.itemsize
+            name = f"{self._name}/{self.round_number}/{destination}"
+            self._reductions[destination] = kind(elements, op, self.world, lanes, name, self.round_number)
+        return self._reductions[destination]
+
+    def message(self, piece: Piece) -> Message:
+        if piece not in self._messages:
+            nbytes = piece.elements * self.elements.itemsize
+            tile = self._reduced(piece) if self.case.op else self._moved(piece, min(nbytes, BLOCK))
+            self._messages[piece] = Message(tile, nbytes, self.trial)
+        return self._messages[piece]
+
+    def _reduced(self, piece: Piece) -> bytes:
+        reduction, sent = self.reduction(piece.destination), self._sent_shares
+        if piece.source != ALL:
+            share = sent[piece.source, piece.destination] = reduction.share(piece.source)
+            return self.elements.encode(share)
+        shares = (
+            sent[rank, piece.destination] if (rank, piece.destination) in sent else reduction.share(rank)
+            for rank in range(self.world)
+        )
+        return self.elements.encode(reduction.finish(reduction.combined(shares)))
+
+    def _moved(self, piece: Piece, nbytes: int) -> bytes:
+        name, elements = f"{self._name}/{piece.source}/{piece.destination}", self.elements
+        if elements.kind == "bool":
+            # Each odd round is the opposite of the one before, so that even one element shows both values.
+            tile = elements.payload(f"{name}/{self.round_number // 2}", nbytes)
+            return elements.poison(tile) if self.round_number % 2 else tile
+        make = elements.edge_payload if self.case.values else elements.payload
+        return make(f"{name}/{self.round_number}", nbytes)

@@ -1,0 +1,119 @@
+"""A case is one checked call. Its id says everything about it, and parses back."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
+
+from collective_truth.errors import UsageError, require_known
+from collective_truth.plan.collectives import COLLECTIVES, Collective
+from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
+
+LAYOUTS = ("strided", "transposed", "channels_last")
+SIDES = ("in", "out", "both", "odd_ranks")
+MODES = ("late", "reused", "side_stream", "graph")
+VALUES = ("special", "nan_first", "nan_last", "full_range")
+GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None)}
+MAX_COUNT = 2**40
+MAX_LAYOUT_COUNT = 2**20
+
+_CHOICES = {"op": OPS, "layout": LAYOUTS, "side": SIDES, "mode": MODES, "values": VALUES, "group": GROUPS}
+
+
+@dataclass(frozen=True)
+class Case:
+    call: str
+    """A row of the collectives table, such as "all_gather.single"."""
+    dtype: str
+    count: int
+    """Elements in each slot: what one rank sends to one other."""
+    op: str | None = None
+    root: int | None = None
+    offset: int = 0
+    """Elements by which every tensor is moved off its 256-byte boundary."""
+    in_place: bool = False
+    layout: str | None = None
+    side: str | None = None
+    """Which tensors have the layout."""
+    mode: str | None = None
+    values: str | None = None
+    group: str | None = None
+
+    @property
+    def row(self) -> Collective:
+        return COLLECTIVES[self.call]
+
+    @property
+    def collective(self) -> str:
+        return self.row.name
+
+    @cached_property
+    def id(self) -> str:
+        words = [self.call, self.dtype, f"n={self.count}"]
+        for name, default in _OPTIONS.items():
+            if (value := getattr(self, name)) != default:
+                words.append(name if value is True else f"{name}={value}")
+        return "/".join(words)
+
+    def members(self, world: int) -> range:
+        return range(world)[GROUPS[self.group]] if self.group else range(world)
+
+    def obstacle(self, world: int) -> str | None:
+        """Why this case has no meaning at this world size, or None."""
+        row, dtype, size = self.row, DTYPES[self.dtype], len(self.members(world))
+        if not 0 <= self.count <= MAX_COUNT or not 0 <= self.offset < 256:
+            return f"the count must be from 0 to {MAX_COUNT}, and the offset from 0 to 255"
+        if size < 1 + row.pairwise or (self.group and size == world):
+            return "it needs more ranks"
+        if row.reduces != (self.op is not None) or row.rooted != (self.root is not None):
+            return "reductions, and only they, take an op; rooted collectives, and only they, take a root"
+        if self.root is not None and not 0 <= self.root < size:
+            return f"its root must be below {size}"
+        if self.op and not has_exact_truth(dtype, self.op, size):
+            return f"{self.op} of {self.dtype} has no single right answer at {size} ranks"
+        if self.in_place and (not row.may_overlap or self.layout):
+            return "it has no in-place form"
+        if (self.layout is None) != (self.side is None):
+            return "a layout and a side go together"
+        if self.layout and (row.form == "uneven" or not 0 < self.count <= MAX_LAYOUT_COUNT):
+            return f"layouts need even slots of 1 to {MAX_LAYOUT_COUNT} elements"
+        if self.mode in ("late", "graph") and row.pairwise:
+            return f"it has no {self.mode} form"
+        return None if self._values_apply(size) else f"values={self.values} does not apply to it"
+
+    def _values_apply(self, size: int) -> bool:
+        dtype = DTYPES[self.dtype]
+        wide_float = dtype.kind == "float" and dtype.itemsize > 1
+        match self.values, self.op:
+            case None, _:
+                return True
+            case "special", None:
+                return dtype.kind != "bool"
+            case "special", "min" | "max":
+                return wide_float or dtype.kind in ("int", "uint")
+            case "special", "sum":
+                return wide_float
+            case "full_range", "sum":
+                # Beyond this, the error bound of the sum is no longer small.
+                return wide_float and size <= 2 ** (dtype.precision - 3)
+            case "nan_first" | "nan_last", "min" | "max":
+                return wide_float and size > 1
+        return False
+
+
+_OPTIONS = {field.name: field.default for field in fields(Case)[3:]}
+
+
+@lru_cache(maxsize=1 << 14)
+def parse_case(text: str) -> Case:
+    try:
+        call, dtype, count, *rest = text.split("/")
+        options: dict[str, object] = {}
+        for name, _, value in (word.partition("=") for word in rest):
+            require_known("case option", name, _OPTIONS)
+            if name in _CHOICES:
+                options[name] = require_known(name, value, _CHOICES[name])
+            else:
+                options[name] = True if name == "in_place" else int(value)
+        call, dtype = require_known("collective", call, COLLECTIVES), require_known("dtype", dtype, DTYPES)
+        return Case(call, dtype, int(count.removeprefix("n=")), **options)  # type: ignore[arg-type]
+    except ValueError:
+        raise UsageError(f"{text!r} is not a case id. One looks like all_reduce/float32/n=64/op=sum") from None

@@ -1,0 +1,182 @@
+"""The collectives, one row each: who sends what to whom, and how to make the call.
+
+A row is given `dist`, which offers torch.distributed's public functions, so this file needs no torch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+ALL = -1
+
+
+class Piece(NamedTuple):
+    """One message. A source of ALL is the reduction over every rank; a destination of ALL is everyone."""
+
+    source: int
+    destination: int
+    elements: int
+
+
+class Seat(NamedTuple):
+    """One rank's place in a case. Ranks here count within the group."""
+
+    me: int
+    world: int
+    root: int
+    elements: int
+
+    @property
+    def others(self) -> list[int]:
+        return [rank for rank in range(self.world) if rank != self.me]
+
+
+Flow = Callable[[Seat], list[Piece]]
+
+
+class Call(NamedTuple):
+    seat: Seat
+    inputs: list[Any]
+    outputs: list[Any]
+    ranks: Sequence[int]
+    """Group rank -> global rank."""
+    options: dict[str, Any]
+    """`group`, and `op` and `async_op` where they apply."""
+
+    @property
+    def root(self) -> int:
+        return self.ranks[self.seat.root]
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    form: str
+    sends: Flow
+    receives: Flow
+    call: Callable[[Any, Call], Any]
+    joined: bool = False
+    """All of a rank's inputs are one tensor, and so are its outputs."""
+    reduces: bool = False
+    rooted: bool = False
+    overwrites: bool = False
+    """The result replaces the input."""
+    may_overlap: bool = False
+    """The smaller tensor may be this rank's own slot of the larger one."""
+    pairwise: bool = False
+    """Needs a peer, and has no `async_op`."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}.{self.form}" if self.form else self.name
+
+
+def _mine(s: Seat) -> list[Piece]:
+    return [Piece(s.me, ALL, s.elements)]
+
+
+def _everyones(s: Seat) -> list[Piece]:
+    return [Piece(rank, ALL, s.elements) for rank in range(s.world)]
+
+
+def _to_each(s: Seat) -> list[Piece]:
+    return [Piece(s.me, rank, s.elements) for rank in range(s.world)]
+
+
+def _from_each(s: Seat) -> list[Piece]:
+    return [Piece(rank, s.me, s.elements) for rank in range(s.world)]
+
+
+def _total(s: Seat) -> list[Piece]:
+    return [Piece(ALL, ALL, s.elements)]
+
+
+def _my_total(s: Seat) -> list[Piece]:
+    return [Piece(ALL, s.me, s.elements)]
+
+
+def _from_root(s: Seat) -> list[Piece]:
+    return [Piece(s.root, s.me, s.elements)]
+
+
+def _at_root(flow: Flow) -> Flow:
+    return lambda s: flow(s) if s.me == s.root else []
+
+
+def _roots_copy(s: Seat) -> list[Piece]:
+    return [] if s.me == s.root else [Piece(s.root, ALL, s.elements)]
+
+
+def _uneven(flow: Flow) -> Flow:
+    return lambda s: [p._replace(elements=p.elements + (p.source + 2 * p.destination) % 3) for p in flow(s)]
+
+
+def _between_ranks(flow: Flow) -> Flow:
+    return lambda s: [p for p in flow(s) if p.source != p.destination]
+
+
+def _with_root(flow: Flow) -> Flow:
+    return lambda s: [p for p in _between_ranks(flow)(s) if s.root in (p.source, p.destination)]
+
+
+def _all_gather(dist: Any, c: Call) -> Any:
+    return dist.all_gather(c.outputs, c.inputs[0], **c.options)
+
+
+def _all_to_all_uneven(dist: Any, c: Call) -> Any:
+    received, sent = ([p.elements for p in _uneven(flow)(c.seat)] for flow in (_from_each, _to_each))
+    return dist.all_to_all_single(c.outputs[0], c.inputs[0], received, sent, **c.options)
+
+
+def _send_recv(dist: Any, c: Call) -> None:
+    if c.seat.me != c.seat.root:
+        dist.recv(c.outputs[0], c.root, **c.options)
+        dist.send(c.inputs[0], c.root, **c.options)
+        return
+    for peer, outgoing, incoming in zip(c.seat.others, c.inputs, c.outputs, strict=True):
+        dist.send(outgoing, c.ranks[peer], **c.options)
+        dist.recv(incoming, c.ranks[peer], **c.options)
+
+
+def _batch(dist: Any, c: Call) -> None:
+    operations = [
+        dist.P2POp(direction, tensor, c.ranks[peer], **c.options)
+        for direction, tensors in ((dist.isend, c.inputs), (dist.irecv, c.outputs))
+        for peer, tensor in zip(c.seat.others, tensors, strict=True)
+    ]
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
+
+
+# fmt: off
+_ROWS = (
+    Collective("all_gather", "list", _mine, _everyones, _all_gather),
+    Collective("all_gather", "single", _mine, _everyones, joined=True, may_overlap=True,
+               call=lambda dist, c: dist.all_gather_into_tensor(c.outputs[0], c.inputs[0], **c.options)),
+    Collective("all_gather", "uneven", _uneven(_mine), _uneven(_everyones), _all_gather),
+    Collective("all_reduce", "", _mine, _total, reduces=True, overwrites=True,
+               call=lambda dist, c: dist.all_reduce(c.inputs[0], **c.options)),
+    Collective("reduce", "", _mine, _at_root(_total), reduces=True, overwrites=True, rooted=True,
+               call=lambda dist, c: dist.reduce(c.inputs[0], c.root, **c.options)),
+    Collective("broadcast", "", _at_root(_mine), _roots_copy, rooted=True,
+               call=lambda dist, c: dist.broadcast((c.inputs or c.outputs)[0], c.root, **c.options)),
+    Collective("reduce_scatter", "list", _to_each, _my_total, reduces=True,
+               call=lambda dist, c: dist.reduce_scatter(c.outputs[0], c.inputs, **c.options)),
+    Collective("reduce_scatter", "single", _to_each, _my_total, reduces=True, joined=True, may_overlap=True,
+               call=lambda dist, c: dist.reduce_scatter_tensor(c.outputs[0], c.inputs[0], **c.options)),
+    Collective("all_to_all", "list", _to_each, _from_each,
+               call=lambda dist, c: dist.all_to_all(c.outputs, c.inputs, **c.options)),
+    Collective("all_to_all", "single", _to_each, _from_each, joined=True,
+               call=lambda dist, c: dist.all_to_all_single(c.outputs[0], c.inputs[0], **c.options)),
+    Collective("all_to_all", "uneven", _uneven(_to_each), _uneven(_from_each), _all_to_all_uneven, joined=True),
+    Collective("gather", "", _mine, _at_root(_everyones), rooted=True,
+               call=lambda dist, c: dist.gather(c.inputs[0], c.outputs or None, c.root, **c.options)),
+    Collective("scatter", "", _at_root(_to_each), _from_root, rooted=True,
+               call=lambda dist, c: dist.scatter(c.outputs[0], c.inputs or None, c.root, **c.options)),
+    Collective("send_recv", "", _with_root(_to_each), _with_root(_from_each), _send_recv, rooted=True, pairwise=True),
+    Collective("batch_isend_irecv", "", _between_ranks(_to_each), _between_ranks(_from_each), _batch, pairwise=True),
+)
+# fmt: on
+
+COLLECTIVES = {row.id: row for row in _ROWS}
+COLLECTIVE_NAMES = tuple(dict.fromkeys(row.name for row in _ROWS))

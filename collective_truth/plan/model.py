@@ -1,0 +1,76 @@
+"""A plan with every choice made. A run folder stores exactly this."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    repeats: int
+    env: dict[str, str] = field(default_factory=dict)
+    init: str = "eager"
+    debug_log: bool = True
+    device_order: str = "normal"
+    unsafe: bool = False
+    """The library documents that these settings may corrupt data."""
+    inject: tuple[str, ...] = ()
+    first_trial: int = 0
+    case_timeout: float | None = None
+    """Replaces the plan's timeout once the communicator has started."""
+
+    @property
+    def trials(self) -> range:
+        return range(self.first_trial, self.first_trial + self.repeats)
+
+    @property
+    def options(self) -> list[str]:
+        """What it asks for besides variables."""
+        asked = {
+            "lazy init": self.init == "lazy",
+            "no debug log": not self.debug_log,
+            "reversed devices": self.device_order == "reversed",
+            "UNSAFE": self.unsafe,
+        }
+        return [words for words, chosen in asked.items() if chosen]
+
+    @property
+    def asked(self) -> str:
+        return " ".join([*(f"{name}={value}" for name, value in self.env.items()), *(f"({o})" for o in self.options)])
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    backend: str
+    device: str
+    nproc: int
+    cold: str
+    seed: int
+    arms: tuple[Arm, ...]
+    cases: tuple[str, ...]
+    """Case ids. Records refer to cases by their index here."""
+    suite: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    imports: tuple[str, ...] = ()
+    duration: float | None = None
+    """Seconds for which to keep cycling through the arms, whatever their repeats."""
+    locate: bool = True
+    """After a wrong result among three or more ranks, run smaller groups to find who is at fault."""
+
+    @property
+    def injections(self) -> list[str]:
+        return list(dict.fromkeys(spec for arm in self.arms for spec in arm.inject))
+
+    def arm(self, name: str) -> Arm:
+        return next(arm for arm in self.arms if arm.name == name)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Plan":
+        arms = tuple(Arm(**{**arm, "inject": tuple(arm["inject"])}) for arm in data["arms"])
+        return Plan(**{**data, "arms": arms, "cases": tuple(data["cases"]), "imports": tuple(data["imports"])})

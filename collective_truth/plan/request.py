@@ -1,0 +1,149 @@
+"""What a user asked for, from a plan file and flags, and its resolution into a plan."""
+
+import re
+import secrets
+import shlex
+from dataclasses import dataclass, fields, replace
+
+from collective_truth.errors import UsageError, require_known
+from collective_truth.plan.cases import parse_case
+from collective_truth.plan.injection import parse_injection
+from collective_truth.plan.model import DEFAULT_TIMEOUT, Arm, Plan
+from collective_truth.plan.suites import suite_cases
+
+DEFAULT_REPEATS = 5
+MAX_ARMS = 4096
+MAX_REPEATS = 1_000_000
+MAX_NPROC = 512
+"""On one node."""
+MAX_SECONDS = 30 * 86_400
+
+# The harness sets these for each trial; an arm that changed one would break the trial or lose its log.
+_RESERVED = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(NCCL|FLAGCX)_DEBUG_FILE")
+
+
+@dataclass(frozen=True)
+class Request:
+    """None or empty means "not said"."""
+
+    name: str | None = None
+    backends: tuple[str, ...] = ()
+    """In order of preference."""
+    device: str | None = None
+    nproc: int | None = None
+    suite: str | None = None
+    repeats: int | None = None
+    arms: tuple[Arm, ...] = ()
+    collectives: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()
+    cases: tuple[str, ...] = ()
+    inject: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    cold: str | None = None
+    timeout: float | None = None
+    duration: float | None = None
+    seed: int | None = None
+    unsafe: bool | None = None
+
+    def overridden_by(self, flags: "Request") -> "Request":
+        said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, ())}
+        if flags.suite or flags.collectives or flags.dtypes or flags.counts:
+            said.setdefault("cases", ())
+        return replace(self, **said)
+
+    def check(self) -> None:
+        """Refuse what is wrong on any machine, before anything slow starts."""
+        for what, value, most in (("repeats", self.repeats, MAX_REPEATS), ("nproc", self.nproc, MAX_NPROC)):
+            if value is not None and not 1 <= value <= most:
+                raise UsageError(f"{what} must be from 1 to {most}, not {value}")
+        for what, seconds in (("timeout", self.timeout), ("duration", self.duration)):
+            if seconds is not None and not 0 < seconds <= MAX_SECONDS:
+                raise UsageError(f"{what} must be above 0 and at most {MAX_SECONDS} seconds, not {seconds}")
+        if self.cold:
+            require_known("cold start", self.cold, ("fork", "exec"))
+        names = [arm.name for arm in self.arms]
+        if len(set(names)) < len(names):
+            raise UsageError(f"duplicate arm name {max(names, key=names.count)!r}")
+
+    def case_ids(self, world: int) -> tuple[str, ...]:
+        if not self.cases:
+            chosen = suite_cases(self.suite or "quick", world, self.collectives, self.dtypes, self.counts)
+            return tuple(case.id for case in chosen)
+        chosen = [parse_case(text) for text in self.cases]
+        for case in chosen:
+            if obstacle := case.obstacle(world):
+                raise UsageError(f"cannot run {case.id} at {world} ranks: {obstacle}")
+        return tuple(dict.fromkeys(case.id for case in chosen))
+
+    def resolved_arms(self, world: int) -> tuple[Arm, ...]:
+        repeats = self.repeats or DEFAULT_REPEATS
+        arms = tuple(
+            replace(arm, repeats=self.repeats or arm.repeats or repeats, inject=arm.inject + self.inject)
+            for arm in self.arms or (Arm("default", repeats),)
+            if self.unsafe or not arm.unsafe
+        )
+        if not arms:
+            raise UsageError("every arm is marked unsafe. Add --unsafe to run them")
+        for spec in dict.fromkeys(spec for arm in arms for spec in arm.inject):
+            parse_injection(spec, world)
+        return arms
+
+    def resolve(self, backend: str, device: str, world: int) -> Plan:
+        if self.cold == "fork" and device != "cpu":
+            raise UsageError(f"--cold fork is for the CPU only: a fork could inherit {device} driver state")
+        narrowed = self.cases or self.collectives or self.dtypes or self.counts
+        return Plan(
+            name=self.name or self.suite or "quick",
+            backend=backend,
+            device=device,
+            nproc=world,
+            cold=self.cold or ("fork" if device == "cpu" else "exec"),
+            seed=secrets.randbits(48) if self.seed is None else self.seed,
+            arms=self.resolved_arms(world),
+            cases=self.case_ids(world),
+            suite=None if narrowed else self.suite or "quick",
+            timeout=self.timeout or DEFAULT_TIMEOUT,
+            imports=self.imports,
+            duration=self.duration,
+        )
+
+
+def check_arm_name(name: str) -> str:
+    if not 0 < len(name) <= 200 or not name.isprintable():
+        raise UsageError(f"an arm name needs 1 to 200 printable characters, not {name[:200]!r}")
+    return name
+
+
+def check_variable(name: str, value: str) -> str:
+    """Return the value, unless the library would not take it as it reads."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+        raise UsageError(f"{name!r} is not a valid environment variable")
+    if _RESERVED.fullmatch(name):
+        raise UsageError(f"{name} is set by the harness for each trial, so an arm cannot set it")
+    if name.startswith(("NCCL_", "RCCL_", "FLAGCX_", "HSA_")) and value.lower() in _SWITCH_WORDS:
+        number = _SWITCH_WORDS[value.lower()]
+        raise UsageError(f"{name} is {value!r}, but the library reads only numbers as switches. Write {number}")
+    return value
+
+
+_SWITCH_WORDS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
+
+
+def parse_arm(text: str) -> Arm:
+    """`NAME:K=V K=V`, with shell quoting. Its repeats are left to the plan."""
+    name, _, settings = text.partition(":")
+    try:
+        pairs = [word.split("=", 1) for word in shlex.split(settings)]
+        env = {key: check_variable(key, value) for key, value in pairs}
+        if len(env) < len(pairs) or (env == {} and "=" in name):
+            raise ValueError
+    except ValueError:
+        raise UsageError(f"cannot read --arm {text!r}. Write 'NAME:K=V K=V', with each variable once") from None
+    return Arm(check_arm_name(name.strip()), 0, env)
+
+
+def parse_seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]*)?) ?([smhd]?)", text)):
+        raise UsageError(f"cannot read the time {text!r}. Write 90s, 10m or 2h")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]

@@ -1,0 +1,132 @@
+"""Named lists of cases, and the choice of cases from the command line."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from collective_truth.errors import UsageError, require_known
+from collective_truth.plan.cases import GROUPS, LAYOUTS, MODES, SIDES, VALUES, Case
+from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES, Collective
+from collective_truth.plan.dtypes import DTYPE_ALIASES, DTYPES, OPS
+
+_EVERY = tuple(COLLECTIVES.values())
+_REDUCTIONS = tuple(row for row in _EVERY if row.reduces)
+_MAIN = tuple(COLLECTIVES[call] for call in ("all_gather.single", "all_reduce", "reduce_scatter.single"))
+_GRID_LIMIT = 4 * 65_535  # some accelerators launch at most 65,535 blocks
+
+
+def grid(
+    rows: Iterable[Collective],
+    dtypes: Iterable[str],
+    counts: Iterable[int],
+    ops: Iterable[str] = ("sum",),
+    roots: Iterable[int] = (0,),
+    **options: Any,
+) -> Iterator[Case]:
+    """Every combination. Ops apply only to reductions, and roots only to rooted collectives."""
+    for row, dtype, count in product(rows, dtypes, counts):
+        for op, root in product(ops if row.reduces else [None], roots if row.rooted else [None]):
+            yield Case(row.id, dtype, count, op, root, **options)
+
+
+def _upstream(world: int) -> Iterator[Case]:
+    for dtype, count in product(("float32", "float16", "bfloat16"), (1, 2, 64, 4096)):
+        yield Case("all_gather.list", dtype, count)
+        yield Case("all_gather.single", dtype, count)
+
+
+def _quick(world: int) -> Iterator[Case]:
+    yield from grid(_EVERY, ["float32"], (4096, 33, 1), ("sum", "avg"), (0, world - 1))
+    yield from grid(_EVERY, ["bfloat16"], [1000], ("sum", "avg"))
+    yield from grid(_EVERY, ["int32", "int64"], [257], ("sum", "max"))
+    yield from grid(_MAIN, ["float32"], [_GRID_LIMIT + 7])
+    yield from grid(_MAIN, ["float32"], [64], mode="late")
+
+
+def _standard(world: int) -> Iterator[Case]:
+    around_powers = [2**power + step for power in range(7, 19) for step in (-1, 0, 1)]
+    around_vectors = [4096 + vector + step for vector in (-16, 0, 16) for step in (-1, 0, 1)]
+    yield from grid(_EVERY, DTYPES, [37], OPS, range(min(world, 4)))
+    yield from grid(_EVERY, ["float32"], [37], roots=range(world))
+    yield from grid(_EVERY, ["float32"], range(65), ("sum", "avg"))
+    yield from grid(_MAIN, ["uint8", "bfloat16"], range(65))
+    yield from grid(_EVERY, ["float32"], [*around_powers, _GRID_LIMIT - 1, _GRID_LIMIT, _GRID_LIMIT + 1])
+    yield from grid([COLLECTIVES["all_reduce"]], ["float32"], around_powers, OPS)
+    yield from grid(_EVERY, ["uint8", "float16"], around_vectors)
+    for offset in (1, 3):
+        yield from grid(_EVERY, ["uint8", "float16", "float32"], (5, 4099), offset=offset)
+    yield from grid(_MAIN, ["uint8", "bfloat16", "float32"], (1, 33, 4096, 65_537), ("sum", "avg"), in_place=True)
+    for group in GROUPS:
+        yield from grid(_EVERY, ["float32"], (33, 4096), group=group)
+    yield from grid(_EVERY, ["float32"], [2**22 // world + 1])  # 16 MiB fills every channel
+    yield from grid(_MAIN, DTYPES, [70_001])
+
+
+def _ordering(world: int) -> Iterator[Case]:
+    for mode in MODES:
+        yield from grid(_EVERY, ["float32"], (33, 4096, 2**19 // world + 1), mode=mode)
+        yield from grid(_MAIN, ["bfloat16"], [1000], mode=mode)
+
+
+def _layouts(world: int) -> Iterator[Case]:
+    for layout, side in product(LAYOUTS, SIDES):
+        # One tensor is both input and output where the result overwrites it.
+        rows = [row for row in _EVERY if not (row.overwrites and side in ("in", "out"))]
+        yield from grid(rows, ["float32"], (48, 4800), layout=layout, side=side)
+
+
+def _numerics(world: int) -> Iterator[Case]:
+    rows = (*_MAIN, COLLECTIVES["broadcast"], COLLECTIVES["reduce"], COLLECTIVES["all_to_all.single"])
+    for values in VALUES:
+        yield from grid(rows, DTYPES, (13, 64, 4099), ("sum", "min", "max"), values=values)
+
+
+def _large(world: int) -> Iterator[Case]:
+    split = [COLLECTIVES[call] for call in ("all_gather.single", "reduce_scatter.single", "all_to_all.single")]
+    whole = [COLLECTIVES[call] for call in ("all_reduce", "broadcast")]
+    for dtype, elements in (("float32", 2**26), ("uint8", 2**31 - 2), ("uint8", 2**31), ("float16", 2**31 + 8)):
+        yield from grid(whole, [dtype], [elements + 1])
+        yield from grid(split, [dtype], [elements // world + 1])
+    yield from grid([*whole, COLLECTIVES["send_recv"]], ["uint8"], [2**32 + 17])
+
+
+SUITES: dict[str, Callable[[int], Iterator[Case]]] = {
+    "quick": _quick,
+    "upstream": _upstream,
+    "standard": _standard,
+    "ordering": _ordering,
+    "layouts": _layouts,
+    "numerics": _numerics,
+    "large": _large,
+}
+
+
+def suite_cases(
+    suite: str, world: int, collectives: Sequence[str] = (), dtypes: Sequence[str] = (), counts: Sequence[int] = ()
+) -> list[Case]:
+    """A suite's cases, narrowed to `collectives`, and with `dtypes` and `counts` in place of its own."""
+    cases = list(SUITES[require_known("suite", suite, SUITES)](world))
+    if suite != "upstream":  # which keeps the reporter's order
+        order = list(COLLECTIVES)
+        cases.sort(key=lambda case: order.index(case.call))
+    if collectives:
+        cases = [case for name in collectives for case in _of_collective(name, cases)]
+    if dtypes:
+        names = [require_known("dtype", DTYPE_ALIASES.get(name, name), DTYPES) for name in dtypes]
+        cases = [replace(case, dtype=name) for case in cases for name in names]
+    if counts:
+        cases = [replace(case, count=count) for case in cases for count in counts]
+    usable = [case for case in dict.fromkeys(cases) if not case.obstacle(world)]
+    if not usable:
+        raise UsageError(f"no case is left to run. For {cases[0].id}, {cases[0].obstacle(world)}")
+    return usable
+
+
+def _of_collective(name: str, cases: list[Case]) -> list[Case]:
+    require_known("collective", name, dict.fromkeys((*COLLECTIVE_NAMES, *COLLECTIVES)))
+    rows = [row for row in _EVERY if name in (row.name, row.id)]
+    if chosen := [case for case in cases if case.row in rows]:
+        return chosen
+    shapes = dict.fromkeys((case.dtype, case.count) for case in cases)
+    return [case for dtype, count in shapes for case in grid(rows, [dtype], [count])]

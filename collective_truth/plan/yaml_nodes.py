@@ -1,0 +1,136 @@
+"""YAML as typed: every scalar stays text, and every error names its file, line and column."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+
+from collective_truth.errors import UsageError, require_known
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_ALIASES = 10_000
+
+T = TypeVar("T")
+_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class Node:
+    def __init__(self, node: yaml.Node, file: str, merged: dict[int, dict[str, tuple["Node", "Node"]]]) -> None:
+        self._node, self._file, self._merged = node, file, merged
+
+    def error(self, cause: object) -> UsageError:
+        mark = self._node.start_mark
+        return UsageError(f"{self._file}:{mark.line + 1}:{mark.column + 1}: {cause}")
+
+    def checked(self, check: Callable[[], T]) -> T:
+        """Run `check`, adding this place to its complaint."""
+        try:
+            return check()
+        except UsageError as complaint:
+            raise self.error(complaint) from None
+
+    @property
+    def is_empty(self) -> bool:
+        node = self._node
+        return isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("", "~", "null")
+
+    def text(self, what: str) -> str:
+        if self.is_empty:
+            raise self.error(f'{what} has no value. For empty text, write ""')
+        if not isinstance(self._node, yaml.ScalarNode):
+            raise self.error(f"{what} must be a single value. To pass brackets as text, quote them")
+        return str(self._node.value)
+
+    def parsed(self, what: str, parse: Callable[[str], T]) -> T:
+        text = self.text(what)
+        return self.checked(lambda: parse(text))
+
+    def choice(self, what: str, known: Collection[str]) -> str:
+        return self.parsed(what, lambda text: require_known(what, text, known))
+
+    def flag(self, what: str) -> bool:
+        text = self.text(what).lower()
+        if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+            raise self.error(f"{what} must be true or false, not {text!r}")
+        return text in ("true", "yes", "on", "1")
+
+    def number(self, what: str, least: int, most: int) -> int:
+        text = self.text(what)
+        if not re.fullmatch(r"[0-9]{1,20}", text) or not least <= int(text) <= most:
+            raise self.error(f"{what} must be a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    def items(self) -> list["Node"]:
+        """A list's items; anything else is a list of itself."""
+        if isinstance(self._node, yaml.SequenceNode):
+            return [Node(item, self._file, self._merged) for item in self._node.value]
+        return [self]
+
+    def mapping(self, what: str, known: Collection[str] | None = None) -> dict[str, "Node"]:
+        entries = self._entries(what, 0)
+        if known is not None:
+            for key, _ in entries.values():
+                key.choice("key", known)
+        return {name: value for name, (_, value) in entries.items()}
+
+    def _entries(self, what: str, depth: int) -> dict[str, tuple["Node", "Node"]]:
+        if self.is_empty:
+            return {}
+        if not isinstance(self._node, yaml.MappingNode):
+            raise self.error(f"{what} must be `name: value` pairs, with a space after each colon")
+        if depth > MAX_DEPTH:
+            raise self.error(f"merges (<<) are nested more than {MAX_DEPTH} deep")
+        # Remembered, so that merges of merges cannot take exponential time.
+        if id(self._node) not in self._merged:
+            inherited: dict[str, tuple[Node, Node]] = {}
+            own: dict[str, tuple[Node, Node]] = {}
+            for pair in self._node.value:
+                key, value = (Node(node, self._file, self._merged) for node in pair)
+                name = key.text("a key")
+                if name == "<<":
+                    for base in value.items():
+                        inherited = base._entries(what, depth + 1) | inherited
+                elif name in own:
+                    raise key.error(f"duplicate key {name!r}")
+                else:
+                    own[name] = (key, value)
+            self._merged[id(self._node)] = inherited | own
+        return self._merged[id(self._node)]
+
+
+def read_yaml(path: Path, shown_as: str) -> Node:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{shown_as}: a plan may be at most {MAX_BYTES} bytes")
+        _check_limits(data, shown_as)
+        root = yaml.compose(data, _Loader)
+    except OSError as error:
+        raise UsageError(f"cannot read {shown_as}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f":{mark.line + 1}:{mark.column + 1}" if mark else ""
+        tab = mark is not None and b"\t" in b"".join(data.splitlines()[mark.line : mark.line + 1])
+        hint = ". YAML needs spaces, not tabs" if tab else ""
+        raise UsageError(f"{shown_as}{place}: not valid YAML: {error.problem} {error.context or ''}{hint}") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{shown_as}: not UTF-8 text: {' '.join(str(error).split())}") from None
+    if root is None:
+        raise UsageError(f"{shown_as}: the plan is empty")
+    return Node(root, shown_as, {})
+
+
+def _check_limits(data: bytes, shown_as: str) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(data, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            raise UsageError(
+                f"{shown_as}:{event.start_mark.line + 1}: "
+                f"a plan may nest at most {MAX_DEPTH} deep and use at most {MAX_ALIASES} aliases"
+            )

@@ -1,0 +1,90 @@
+"""The sections on what a run did and did not cover."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from collective_truth.analysis.result import Result
+from collective_truth.analysis.summaries import digest_disagreements, digests_by_case, support_matrix, unchecked_cases
+from collective_truth.backends import backend_for
+from collective_truth.plan.cases import parse_case
+from collective_truth.plan.collectives import COLLECTIVE_NAMES
+from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.report import words
+from collective_truth.report.document import Section, Table, bullets
+
+
+def matrix_section(result: Result) -> Section:
+    matrix = support_matrix(result)
+    dtypes = [name for name in DTYPES if any(name in row for row in matrix.values())]
+    # Ops that fared alike share a line.
+    ops_by_cells: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for (call, op), row in matrix.items():
+        ops_by_cells[(call, *(row.get(dtype, "").replace("wrong", "WRONG") for dtype in dtypes))].append(op)
+    rows = [[call, " ".join(ops), *cells] for (call, *cells), ops in ops_by_cells.items()]
+    return Section("Collectives", [Table(["collective", "op", *dtypes], rows)])
+
+
+def tuning_section(result: Result) -> Section:
+    arms_by_line: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for arm in result.arms:
+        sizes: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
+        for tuning in arm.observed.tuning:
+            sizes[tuning.collective, tuning.algorithm, tuning.protocol].append((tuning.size, tuning.channels))
+        for choice, seen in sizes.items():
+            (smallest, *_), (largest, *_), used = min(seen), max(seen), sorted({channels for _, channels in seen})
+            span = " to ".join(dict.fromkeys(map(words.size, (smallest, largest))))
+            channels = " to ".join(dict.fromkeys(str(n or "?") for n in (used[0], used[-1])))
+            arms_by_line[(choice[0], span, *choice[1:], channels)].append(arm.name)
+    rows = [[*line, words.some(arms)] for line, arms in sorted(arms_by_line.items(), key=lambda entry: entry[0][0])]
+    headings = ["call", "sizes", "algorithm", "protocol", "channels used", "arms"]
+    return Section("What the library chose", [Table(headings, rows)] if rows else [])
+
+
+def digests_section(result: Result) -> Section:
+    total = len(digests_by_case(result))
+    lines = [
+        f"{between} differ in {len(cases)} of {total} sums, such as {cases[0]}"
+        if cases
+        else f"{between} agree bit for bit"
+        for between, cases in digest_disagreements(result).items()
+        if total
+        and (between != "arms" or len(result.arms) > 1)
+        and (between != "trials" or len(result.trials) > len(result.arms))
+    ]
+    return Section("Sums that round (information: another order of addition is legitimate)", bullets(lines))
+
+
+def untested_section(result: Result) -> Section:
+    return Section("What was not tested", bullets(list(not_tested(result)), most=40))
+
+
+def not_tested(result: Result) -> Iterator[str]:
+    plan = result.plan
+    if plan.nproc == 1:
+        yield "Communication: there was one rank."
+    elif result.shared_device:
+        yield "P2P and shared memory: ranks shared a GPU under distinct host ids, so only sockets were tested."
+    if plan.device == "cpu":
+        yield "Any GPU, and any GPU library."
+    if len(result.nodes) == 1:
+        yield f"More than one node, or any world size but {plan.nproc}."
+    cases = [parse_case(text) for text in plan.cases]
+    axes = (("Collectives", COLLECTIVE_NAMES, "collective"), ("Dtypes", DTYPES, "dtype"), ("Ops", OPS, "op"))
+    for title, known, field in axes:
+        used = {getattr(case, field) for case in cases}
+        if (absent := [name for name in known if name not in used]) and used != {None}:
+            yield f"{title}: {', '.join(absent)}."
+    yield f"Slots of more than {words.count(max(case.count for case in cases), 'element')}."
+    suites = {
+        "layout": "strided tensors (layouts)",
+        "mode": "calls in flight (ordering)",
+        "values": "edge values (numerics)",
+    }
+    if others := [text for field, text in suites.items() if not any(getattr(case, field) for case in cases)]:
+        yield f"Other suites: {', '.join(others)}."
+    for word in ("unsupported", "skipped"):
+        for reason, names in unchecked_cases(result, word).items():
+            named = words.some(names, 1 if word == "unsupported" else 12)
+            yield f"{words.count(len(names), 'case')} {word} ({reason}): {named}."
+    if caveat := backend_for(plan.backend).caveat:
+        yield caveat

@@ -1,0 +1,128 @@
+"""The report on one run, as a document."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from collective_truth.analysis.bounds import upper_bound
+from collective_truth.analysis.fingerprints import describe_groups, group_alike
+from collective_truth.analysis.result import OUTCOMES, ArmResult, Result
+from collective_truth.report import words
+from collective_truth.report.coverage import digests_section, matrix_section, tuning_section, untested_section
+from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, bullets
+from collective_truth.report.problems import breaks_section, findings_section, suspects_section
+
+_COLD = {"fork": "forked from a parent that had only imported torch", "exec": "each a fresh interpreter"}
+
+
+def headline(result: Result) -> str:
+    """The verdict in words. A fault is only ever "not observed"."""
+    wrong, passed = (sum(arm.counts[outcome] for arm in result.arms) for outcome in ("wrong", "pass"))
+    starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
+    if result.verdict == "clean":
+        bound = words.percent(upper_bound(0, passed))
+        return f"CLEAN: corruption was not observed in {starts}, which still allows a failure rate of {bound} (95%)"
+    if result.verdict == "inconclusive":
+        return f"INCONCLUSIVE: {result.doubts[0]}"
+    if result.findings and all(finding.kind == "copy-broken" for finding in result.findings):
+        return f"CORRUPT: plain host-device copies are broken in {wrong} of {starts}; the collective is not to blame"
+    return f"CORRUPT: wrong data in {wrong} of {starts}"
+
+
+def run_document(result: Result) -> Document:
+    lead: list[Block] = []
+    if result.plan.injections:
+        planted = words.some(result.plan.injections)
+        lead.append(Paragraph(f"INJECTED: {planted}. These faults were planted; this reproduces no bug.", strong=True))
+    checked = f"{words.count(result.cases_checked, 'case')} and {words.size(result.bytes_checked)} checked"
+    lead += [
+        Paragraph(words.caption(result)),
+        Paragraph(f"Plan {result.plan.name}: {checked}. Evidence: {result.path}"),
+    ]
+    sections = [
+        Section(
+            "Why this run cannot be called clean" if result.verdict != "corrupt" else "Also", bullets(result.doubts)
+        ),
+        arms_section(result),
+        findings_section(result),
+        suspects_section(result),
+        breaks_section(result),
+        Section("Controls", bullets(list(_controls(result)))),
+        matrix_section(result),
+        tuning_section(result),
+        digests_section(result),
+        Section("Stack", bullets([*stack_lines(result), *result.notes], most=40)),
+        untested_section(result),
+        Section("To repeat it", [Code(command) for command in _repeat(result)]),
+    ]
+    return Document(headline(result), lead, [section for section in sections if section.blocks])
+
+
+def observed_words(arm: ArmResult) -> str:
+    seen = arm.observed
+    unit = "device" if seen.library == "Gloo" else "channel"
+    facts = [
+        seen.version and f"{seen.library} {seen.version}",
+        seen.runners and f"{'+'.join(seen.runners)} runner",
+        seen.channels is not None and words.count(seen.channels, unit),
+        "+".join(seen.transports),
+    ]
+    return ", ".join(fact for fact in facts if fact) or "not logged"
+
+
+def arms_section(result: Result) -> Section:
+    rows = [
+        [
+            arm.name,
+            str(arm.ran) if arm.ran == arm.planned else f"{arm.ran} of {arm.planned}",
+            *(str(arm.counts[outcome]) for outcome in OUTCOMES),
+            words.percent(arm.bound),
+            observed_words(arm),
+            " ".join([arm.arm.asked, *(f"(inject {spec})" for spec in arm.arm.inject)]).strip() or "-",
+        ]
+        for arm in result.arms
+    ]
+    arms_by_note: dict[str, list[str]] = defaultdict(list)
+    for arm in result.arms:
+        for note in arm.notes:
+            arms_by_note[note].append(arm.name)
+    notes = [f"{words.some(names, 8)}: {note}" for note, names in arms_by_note.items()]
+    table = Table(["arm", "trials", *OUTCOMES, "rate at most", "observed", "asked"], rows)
+    return Section("Arms (rate: the 95% upper bound on cold starts that go wrong)", [table, *bullets(notes, most=40)])
+
+
+def _controls(result: Result) -> Iterator[str]:
+    for verb, caught in (("caught", True), ("MISSED", False)):
+        if ranks := [control.rank for control in result.controls if control.caught == caught]:
+            yield f"A bit flipped on purpose, outside the counted trials, was {verb} on {words.ranks(ranks)}."
+
+
+def stack_lines(result: Result) -> Iterator[str]:
+    plan, facts = result.plan, result.fingerprint
+    software = [record for trial in result.trials for record in trial.software]
+    shown = ("os.name", "os.kernel", "cpu.model", "gpu.0.driver", "torch.cuda", "torch.hip", "python.version")
+    yield "; ".join(f"{key} {facts[key]}" for key in shown if facts.get(key, "none") != "none") or "No fingerprint."
+    loaded = {(path, digest) for record in software for path, digest in record.get("libraries", {}).items() if digest}
+    yield from (f"Loaded {path}, sha256 {digest[:16]}" for path, digest in sorted(loaded))
+    replaced = {pair for record in software for pair in record.get("overrides", {}).items()}
+    yield from (f"{function} was tested in place of torch.distributed.{name}." for name, function in sorted(replaced))
+    yield from {
+        f"FlagGems: {state}." for record in software if (state := record.get("flaggems", "")).startswith("enabled")
+    }
+    if any(record.get("opened_early") for record in software):
+        yield "Importing torch had already opened the GPU driver, before the trial's turn."
+    if inherited := [
+        f"{key.removeprefix('env.')}={value}" for key, value in facts.items() if key.startswith(("env.", "conf."))
+    ]:
+        yield f"Inherited by every arm: {' '.join(inherited)}"
+    if result.variables:
+        yield f"Set by the harness, unless an arm says otherwise: {' '.join(map('='.join, result.variables.items()))}"
+    yield from describe_groups(group_alike({node["name"]: node["fingerprint"] for node in result.nodes}))
+    yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}. Seed {plan.seed}."
+
+
+def _repeat(result: Result) -> Iterator[str]:
+    command = result.header.get("command")
+    if isinstance(command, list):
+        yield shlex.join(["collective-truth", *map(str, command), f"--seed={result.plan.seed}"])
+    yield words.replay_command(result)

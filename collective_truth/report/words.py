@@ -1,0 +1,68 @@
+"""Phrases that every report and figure must say alike."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+from collective_truth.analysis.result import Finding, Result
+from collective_truth.backends import backend_for
+from collective_truth.backends.observed import Observed
+from collective_truth.evidence.spans import to_spans
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}" if share >= 0.095 else f"{share * 100:.2g}%"
+
+
+def size(nbytes: float) -> str:
+    power = min(4, max(0, (int(nbytes).bit_length() - 1) // 10))
+    return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def some(words: Sequence[str], most: int = 6) -> str:
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    ordered = sorted(set(numbers))
+    spans = [str(a) if b == a + 1 else f"{a}, {b - 1}" if b == a + 2 else f"{a}-{b - 1}" for a, b in to_spans(ordered)]
+    return f"rank{'s' * (len(ordered) > 1)} {some(spans)}"
+
+
+def library(result: Result) -> str:
+    """The library and its version, from its own log where it writes one."""
+    title = backend_for(result.plan.backend).title
+    seen = next((arm.observed for arm in result.arms if arm.observed.library), Observed())
+    version = result.fingerprint.get(f"{result.plan.backend}.version") if seen.inner else seen.version
+    return " ".join(
+        filter(None, [title, version, seen.build and f"({seen.build})", seen.inner and f"over {seen.inner}"])
+    )
+
+
+def hardware(result: Result) -> str:
+    facts = result.fingerprint
+    if result.plan.device == "cpu":
+        return "CPU"
+    name = facts.get("device.0.name", result.plan.device)
+    return f"one shared {name}" if result.shared_device and facts.get("device.count") == "1" else name
+
+
+def caption(result: Result) -> str:
+    """Backend, hardware, and whether faults were injected."""
+    injected = f"INJECTED FAULTS: {some(result.plan.injections, 3)}" if result.plan.injections else "no injected faults"
+    torch = result.fingerprint.get("torch.version", "unknown")
+    return f"{library(result)}, torch {torch}, {count(result.plan.nproc, 'rank')} on {hardware(result)}; {injected}"
+
+
+def replay_command(result: Result, finding: Finding | None = None) -> str:
+    words = ["collective-truth", "replay", str(result.path)]
+    if finding:
+        words += [
+            f"--arm={finding.arm}",
+            f"--trial={finding.trial}",
+            *[f"--case={finding.case}"] * bool(finding.collective),
+        ]
+    return shlex.join(words)

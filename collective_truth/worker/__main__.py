@@ -1,0 +1,92 @@
+"""A process that has imported torch, has touched no device, and waits for its turn.
+
+`exec`: it carries out one order itself. `fork`: it runs no tensor operation, and forks a child for each order.
+"""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from collective_truth.launch.lifetime import die_with_parent
+from collective_truth.launch.wire import receive, send
+from collective_truth.worker.order import EXIT_ERROR, Order
+
+
+def carry_out(order: Order) -> NoReturn:
+    code = EXIT_ERROR
+    try:
+        output = os.open(order.log("output"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.environ.update(order.env)
+        faulthandler.enable()
+        # Written from the signal handler itself, so it works while the library holds the interpreter lock.
+        faulthandler.register(signal.SIGUSR1, os.open(order.stacks, os.O_WRONLY | os.O_CREAT, 0o600))
+        code = _work(order)
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)  # exit handlers could hang, and in a fork they are the parent's
+
+
+def _work(order: Order) -> int:
+    from collective_truth.backends import backend_for
+    from collective_truth.errors import UsageError
+    from collective_truth.worker.events import Events
+    from collective_truth.worker.probe import holds_gpu_driver, import_all, probe
+    from collective_truth.worker.trial import run_trial
+
+    events = Events(order.events)
+    events.emit("phase", name="import")
+    opened_early = holds_gpu_driver()
+    try:
+        backend = backend_for(order.backend, order.device)
+        import_all([*backend.imports, *order.imports])
+        if not order.probe:
+            return run_trial(order, backend, events, opened_early)
+        events.emit("probed", **probe(backend))
+        events.emit("finished")
+        return 0
+    except Exception as error:
+        traceback.print_exc()
+        events.emit(
+            "raised", message=str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+        )
+        return EXIT_ERROR
+
+
+def main(cold: str, descriptor: int, parent: int) -> None:
+    die_with_parent(parent, signal.SIGKILL)
+    os.set_inheritable(descriptor, False)
+    supervisor = Connection(descriptor)
+    gc.disable()  # the import makes a million objects, and none of them garbage
+    import collective_truth.worker.probe
+    import collective_truth.worker.trial  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    while (message := receive(supervisor)) is not None:
+        order = Order(**message)
+        if cold == "exec":
+            send(supervisor, {"pid": os.getpid()})
+            carry_out(order)
+        me = os.getpid()
+        if (child := os.fork()) == 0:
+            os.setpgid(0, 0)
+            die_with_parent(me, signal.SIGKILL)
+            supervisor.close()
+            carry_out(order)
+        send(supervisor, {"pid": child})
+        send(supervisor, {"exit": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])})
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,69 @@
+"""The little that is asked of a device: allocate, copy and wait. Its operators are suspects, and never used."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import psutil
+import torch
+
+
+class Device:
+    def __init__(self, device: torch.device, sharers: int = 1) -> None:
+        """`sharers` is how many ranks draw on the same memory."""
+        self.torch_device, self.sharers = device, sharers
+        self.is_host = device.type == "cpu"
+        self.module: Any = getattr(torch, device.type)
+
+    @staticmethod
+    def select(kind: str, local_rank: int, reverse: bool = False, sharers: int = 1) -> "Device":
+        """Make this rank's device current, without allocating on it."""
+        if kind == "cpu":
+            return Device(torch.device("cpu"), sharers)
+        module = getattr(torch, kind)
+        count = module.device_count()
+        if not count:
+            raise RuntimeError(f"no {kind} device is visible")
+        index = local_rank % count
+        index = count - 1 - index if reverse else index
+        module.set_device(index)
+        return Device(torch.device(kind, index), sharers)
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+
+    def staging(self, nbytes: int, pinned: bool) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned and not self.is_host)
+
+    def synchronize(self) -> None:
+        if not self.is_host:
+            self.module.synchronize(self.torch_device)
+
+    def free_bytes(self) -> int | None:
+        """This rank's part of what is free; None where the device does not say."""
+        if self.is_host:
+            return int(psutil.virtual_memory().available) // self.sharers
+        if not hasattr(self.module, "mem_get_info"):
+            return None
+        self.module.empty_cache()
+        return int(self.module.mem_get_info()[0]) // self.sharers
+
+    @property
+    def has_streams(self) -> bool:
+        return not self.is_host and hasattr(self.module, "Stream")
+
+    @property
+    def has_graphs(self) -> bool:
+        return hasattr(self.module, self._graph_class)
+
+    @property
+    def _graph_class(self) -> str:
+        return f"{self.torch_device.type.upper()}Graph"
+
+    def new_graph(self) -> tuple[Any, AbstractContextManager[Any]]:
+        """A graph, and the context in which calls are captured into it."""
+        graph = getattr(self.module, self._graph_class)()
+        # The library's own threads go on using the device during the capture.
+        return graph, self.module.graph(graph, capture_error_mode="thread_local")
+
+    def is_capturing(self) -> bool:
+        return self.has_graphs and bool(self.module.is_current_stream_capturing())

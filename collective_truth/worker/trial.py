@@ -1,0 +1,117 @@
+"""One rank's part in one trial, from the cold start to the teardown."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from collective_truth.backends import Backend
+from collective_truth.oracle.kinds import KINDS
+from collective_truth.plan.cases import parse_case
+from collective_truth.worker.agreement import Agreement
+from collective_truth.worker.arena import Arenas
+from collective_truth.worker.boundary import boundary
+from collective_truth.worker.checker import Checker, Team, refusal_reason
+from collective_truth.worker.closing import round_trip_works, share_verdict
+from collective_truth.worker.device import Device
+from collective_truth.worker.events import Events
+from collective_truth.worker.injector import Injector
+from collective_truth.worker.order import EXIT_CLEAN, EXIT_WRONG, Order
+from collective_truth.worker.overrides import OVERRIDES
+from collective_truth.worker.stack import flaggems_state, loaded_libraries
+
+
+def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool) -> int:
+    me, world = order.members.index(order.rank), len(order.members)
+    events.emit("phase", name="init")
+    device, store = _start(order, backend, me, world)
+    injector = Injector(
+        specs=order.inject,
+        rank=order.rank,
+        device=device,
+        trial=order.trial,
+        on_firing=lambda spec: events.emit("fired", fault=spec),
+        members=order.members,
+        run_size=order.run_size,
+        continuing=order.continuing,
+    )
+    log = _LogTail(order, backend)
+    checker = Checker(
+        arenas=Arenas(device),
+        functions=boundary(OVERRIDES, injector),
+        trial=order.key,
+        everyone=Team(dist.group.WORLD, range(world), me),
+        members=order.members,
+        agreement=Agreement(store, me, patience=order.case_timeout / 2),
+        refusal=lambda error: refusal_reason(error, backend.is_refusal, log.new_text()),
+        on_finding=lambda finding: events.emit("finding", **finding),
+    )
+    failures = 0
+    for position, text in enumerate(order.cases):
+        events.begin(position)
+        outcome = checker.run(parse_case(text))
+        events.done(*outcome)
+        failures += outcome.word == "wrong"
+
+    events.emit("phase", name="round trip")
+    if not round_trip_works(device, order.key):
+        failures += 1
+        events.emit("finding", kinds=["copy-broken"], summary=KINDS["copy-broken"])
+    events.emit("software", **_software(backend, checker, opened_early))
+    events.emit("phase", name="verdict")
+    verdict = share_verdict(checker.functions.verdict_all_reduce, device, order.key, me, world, failures)
+    events.emit("verdict", **verdict)
+    events.emit("phase", name="teardown")
+    dist.destroy_process_group()
+    events.emit("finished")
+    return EXIT_WRONG if failures or verdict["total"] or not verdict["nonces_agree"] else EXIT_CLEAN
+
+
+def _start(order: Order, backend: Backend, me: int, world: int) -> tuple[Device, dist.Store]:
+    """Select the device and start the communicator, before any allocation or copy that could mask a lost one."""
+    os.environ.update(RANK=str(me), WORLD_SIZE=str(world), LOCAL_RANK=str(order.local_rank))
+    # Longer than the watchdog's, so that a hang is seen as a hang, with its stacks.
+    patience = timedelta(seconds=4 * order.timeout + 60)
+    scheme, _, address = order.store.partition(":")
+    host, _, port = address.rpartition(":")
+    store = dist.FileStore(address, -1) if scheme == "file" else dist.TCPStore(host, int(port), timeout=patience)
+    store.set_timeout(patience)
+    device = Device.select(str(order.device), order.local_rank, order.reverse_devices, order.sharers)
+    eager = None if order.lazy or device.is_host else device.torch_device
+    dist.init_process_group(
+        backend.torch_backend, store=store, rank=me, world_size=world, timeout=patience, device_id=eager
+    )
+    return device, store
+
+
+def _software(backend: Backend, checker: Checker, opened_early: bool) -> dict[str, Any]:
+    """What really ran in this process."""
+    device = checker.arenas.device.torch_device
+    facts = {
+        "device": str(device),
+        "libraries": loaded_libraries(backend.libraries),
+        "overrides": {name: f"{f.__module__}.{getattr(f, '__name__', 'object')}" for name, f in OVERRIDES.items()},
+        "flaggems": flaggems_state(),
+        "opened_early": opened_early,
+        "kernel": checker.arenas.kernel_used,
+        **backend.ask_group(dist.group.WORLD, device),
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+class _LogTail:
+    """Some libraries give the reason for a refusal only in their log."""
+
+    def __init__(self, order: Order, backend: Backend) -> None:
+        self._read_up_to = {order.log(stream): 0 for stream in backend.debug_file_variables}
+
+    def new_text(self) -> str:
+        texts = []
+        for path, position in self._read_up_to.items():
+            if path.exists():
+                with path.open("rb") as file:
+                    file.seek(position)
+                    texts.append(file.read().decode(errors="replace"))
+                    self._read_up_to[path] = file.tell()
+        return "\n".join(texts)
