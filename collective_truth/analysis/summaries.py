@@ -28,11 +28,11 @@ def bug_for(result: Result, finding: Finding) -> KnownBug | None:
 
 
 def group_findings(result: Result) -> list[FindingGroup]:
-    """By call and kinds; the group with the smallest case first."""
+    """By call and kind; the group with the smallest case first."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for finding in result.findings:
         case = parse_case(finding.case) if finding.collective else None
-        groups[case and (case.call, case.layout, case.mode, case.values), finding.kinds].append(finding)
+        groups[case and (case.call, case.layout, case.mode, case.values), finding.kind].append(finding)
     smallest = sorted(
         ((min(group, key=size_of), group) for group in groups.values()), key=lambda pair: size_of(pair[0])
     )

@@ -24,7 +24,8 @@ def printer(format: str) -> Callable[[Sequence["Result"]], int]:
     render = FORMATS[require_known("format", format, FORMATS)]
 
     def show(results: Sequence["Result"]) -> int:
-        print(render(results), flush=True)
+        sys.stdout.write(render(results) + "\n")
+        sys.stdout.flush()
         return worst_verdict(results).exit_code
 
     return show

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from collective_truth.plan.model import Plan
+from collective_truth.report.words import count
 
 
 class Progress:
@@ -30,8 +31,9 @@ class Lines(Progress):
         self._duration, self._total = plan.duration, sum(arm.repeats for arm in plan.arms) - already_done
         self._counts: Counter[str] = Counter()
         self._started, self._last_line = time.monotonic(), 0.0
-        extent = f"for {plan.duration:g} s" if plan.duration else f"{self._total} trials"
-        self.say(f"{plan.backend}, {plan.nproc} ranks, {len(plan.arms)} arms, {len(plan.cases)} cases: {extent}")
+        extent = f"for {plan.duration:g} s" if plan.duration else count(self._total, "trial")
+        sizes = (count(plan.nproc, "rank"), count(len(plan.arms), "arm"), count(len(plan.cases), "case"))
+        self.say(f"{plan.backend}, {', '.join(sizes)}: {extent}")
 
     def _fraction(self) -> float:
         elapsed = time.monotonic() - self._started

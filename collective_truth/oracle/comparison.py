@@ -1,5 +1,6 @@
 """From blocks whose bytes differ to a finding."""
 
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -56,8 +57,16 @@ def examine(blueprint: Blueprint, differences: Iterable[Difference], context: Co
         damage = damaged.setdefault(id(region), _Damage(region))
         _note(blueprint, damage, start // blueprint.truth.elements.itemsize, wrong, got, expected)
         if region.role == "output" and damage.blocks <= _BLOCKS_DIAGNOSED and len(damaged) <= _MAX_PARTS:
-            damage.explanations += Diagnosis(blueprint, region, context, start, got, wrong).explanations()
+            damage.explanations += _explain(Diagnosis(blueprint, region, context, start, got, wrong))
     return _finding(blueprint, list(damaged.values()), context) if damaged else None
+
+
+def _explain(diagnosis: Diagnosis) -> list[Explanation]:
+    try:
+        return diagnosis.explanations()
+    except Exception:  # failing to explain a wrong result must not lose it
+        traceback.print_exc()
+        return [Explanation("unexplained", "holds unexplained values")]
 
 
 def _as_contiguous(blueprint: Blueprint, differences: Iterable[Difference]) -> Iterator[Difference]:

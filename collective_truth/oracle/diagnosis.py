@@ -8,7 +8,7 @@ import numpy as np
 
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.reductions import Reduction
-from collective_truth.oracle.tiles import BLOCK, Array, Message
+from collective_truth.oracle.tiles import Array, Message
 from collective_truth.plan.collectives import ALL, Piece
 
 _MAX_RANKS_FOR_QUADRATIC_SEARCH = 16
@@ -84,7 +84,9 @@ class Diagnosis:
         yield Explanation("permuted", "is shifted or permuted"), self._misplaced()
         if self._elements.dtype.floating:
             lanes = np.isnan(self._elements.decode(self._got.tobytes()))
-            yield Explanation("nan", "holds NaN"), np.asarray(lanes.reshape(len(self._got), -1).any(axis=1))
+            only_some = (self._truth.case.values or "").startswith("nan_")
+            words = "lets NaN win in some positions and lose in others" if only_some else "holds NaN"
+            yield Explanation("nan", words), np.asarray(lanes.reshape(len(self._got), -1).any(axis=1))
         yield from self._flipped_bits()
 
     def _other_pieces(self) -> Iterator[tuple[str, Piece]]:
@@ -149,8 +151,10 @@ class Diagnosis:
         first = int(wrong.argmax())
         probe = got[first:].tobytes()[:16]
         found = (tile * 2).find(probe) if len(probe) == 16 else -1
-        shifted = np.resize(np.frombuffer((tile * 3)[found:][: min(len(tile), BLOCK)], got.dtype), len(got))
-        return np.asarray((found >= 0) & (got == np.roll(shifted, first)))
+        if found < 0:
+            return np.zeros(len(got), bool)
+        shifted = np.frombuffer((tile * 2)[found : found + len(tile)], got.dtype)
+        return np.asarray(got == shifted[(np.arange(len(got)) - first) % len(shifted)])
 
     def _flipped_bits(self) -> Iterator[tuple[Explanation, Array]]:
         flips = (self._got ^ self._expected)[self._wrong]

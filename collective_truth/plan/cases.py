@@ -61,7 +61,7 @@ class Case:
         row, dtype, size = self.row, DTYPES[self.dtype], len(self.members(world))
         if not 0 <= self.count <= MAX_COUNT or not 0 <= self.offset < 256:
             return f"the count must be from 0 to {MAX_COUNT}, and the offset from 0 to 255"
-        if size < 1 + row.pairwise or (self.group and size == world):
+        if size < 1 + (row.pairwise or row.form == "uneven") or (self.group and size == world):
             return "it needs more ranks"
         if row.reduces != (self.op is not None) or row.rooted != (self.root is not None):
             return "reductions, and only they, take an op; rooted collectives, and only they, take a root"

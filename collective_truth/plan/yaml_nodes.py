@@ -112,9 +112,8 @@ def read_yaml(path: Path, shown_as: str) -> Node:
     except OSError as error:
         raise UsageError(f"cannot read {shown_as}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f":{mark.line + 1}:{mark.column + 1}" if mark else ""
-        tab = mark is not None and b"\t" in b"".join(data.splitlines()[mark.line : mark.line + 1])
+        line, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
+        place, tab = f":{line + 1}:{column + 1}", b"\t" in b"".join(data.splitlines()[line : line + 1])
         hint = ". YAML needs spaces, not tabs" if tab else ""
         raise UsageError(f"{shown_as}{place}: not valid YAML: {error.problem} {error.context or ''}{hint}") from None
     except yaml.YAMLError as error:

@@ -8,7 +8,7 @@ from collective_truth.oracle.kinds import KINDS
 from collective_truth.report import words
 from collective_truth.report.document import Block, Bullets, Code, Item, Paragraph, Section, Table, bullets
 
-_MAX_GROUPS = 40
+_MAX_GROUPS = 20
 _MAX_STACKS = 4
 _MAX_TABLE_RANKS = 16
 

@@ -21,7 +21,7 @@ def headline(result: Result) -> str:
     starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
     if result.verdict == "clean":
         bound = words.percent(upper_bound(0, passed))
-        return f"CLEAN: corruption was not observed in {starts}, which still allows a failure rate of {bound} (95%)"
+        return f"CLEAN: corruption was not observed in {starts}, which at 95% confidence still allows {bound} to fail"
     if result.verdict == "inconclusive":
         return f"INCONCLUSIVE: {result.doubts[0]}"
     if result.findings and all(finding.kind == "copy-broken" for finding in result.findings):

@@ -1,5 +1,6 @@
 """Runs cases on a live process group and judges each against constructed truth."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -172,4 +173,5 @@ def refusal_reason(error: Exception, recognises: Callable[[str], bool], logged: 
     if isinstance(error, NotImplementedError):
         return lines[0][:200] if lines else "not implemented"
     line = next((line for line in lines if recognises(line)), None)
-    return line and "".join(c if c.isprintable() else " " for c in line.rpartition(" WARN ")[2][:200])
+    # Without its sizes and indexes, one reason stands for many cases.
+    return line and re.sub(r"[^ -~]| at index .*", " ", line.rpartition(" WARN ")[2][:200]).strip()
