@@ -6,13 +6,20 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import inspect, run
+from collective_truth.cli import inspect, run, selftest
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
+COMMANDS = (
+    run.run,
+    run.report,
+    selftest.selftest,
+    inspect.inspect,
+)
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (run.run, run.report, inspect.inspect):
+for command in COMMANDS:
     app.command()(guarded(command))
 
 

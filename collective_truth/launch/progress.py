@@ -25,7 +25,10 @@ class Progress:
 
 
 class Lines(Progress):
-    """Every failure, and otherwise a line now and then."""
+    """Every unexpected failure, and otherwise a line now and then."""
+
+    def __init__(self, failures_expected: bool = False) -> None:
+        self._failures_expected = failures_expected
 
     def start(self, plan: Plan, already_done: int) -> None:
         self._duration, self._total = plan.duration, sum(arm.repeats for arm in plan.arms) - already_done
@@ -48,7 +51,7 @@ class Lines(Progress):
 
     def trial(self, arm: str, number: int, outcome: str) -> None:
         self._counts[outcome] += 1
-        if outcome != "pass" or self._line_is_due():
+        if (outcome != "pass" and not self._failures_expected) or self._line_is_due():
             self._last_line = time.monotonic()
             self.say(f"{arm} trial {number}: {outcome}; {self._status()}")
 
@@ -92,5 +95,5 @@ class Bar(Lines):
             self._bar.stop()
 
 
-def for_terminal() -> Progress:
-    return Bar() if sys.stderr.isatty() else Lines()
+def for_terminal(failures_expected: bool = False) -> Progress:
+    return (Bar if sys.stderr.isatty() else Lines)(failures_expected)

@@ -8,7 +8,7 @@ from collective_truth.plan.collectives import COLLECTIVES, Collective
 from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
 
 LAYOUTS = ("strided", "transposed", "channels_last")
-SIDES = ("in", "out", "both", "odd_ranks")
+SIDES = ("both", "in", "out", "odd_ranks")
 MODES = ("late", "reused", "side_stream", "graph")
 VALUES = ("special", "nan_first", "nan_last", "full_range")
 GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None)}
@@ -52,6 +52,11 @@ class Case:
             if (value := getattr(self, name)) != default:
                 words.append(name if value is True else f"{name}={value}")
         return "/".join(words)
+
+    @property
+    def lopsided(self) -> bool:
+        """Some ranks meet its layout in this call before others do, or never."""
+        return self.side == "odd_ranks" or (self.side in ("in", "out") and (self.row.rooted or self.row.pairwise))
 
     def members(self, world: int) -> range:
         return range(world)[GROUPS[self.group]] if self.group else range(world)

@@ -45,6 +45,7 @@ class Request:
     duration: float | None = None
     seed: int | None = None
     unsafe: bool | None = None
+    locate: bool | None = None
 
     def overridden_by(self, flags: "Request") -> "Request":
         said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, ())}
@@ -106,6 +107,7 @@ class Request:
             timeout=self.timeout or DEFAULT_TIMEOUT,
             imports=self.imports,
             duration=self.duration,
+            locate=self.locate is not False,
         )
 
 

@@ -1,5 +1,6 @@
 """Agreement between ranks through the key-value store, never through the library under test."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -14,16 +15,16 @@ class Agreement:
     def __init__(self, store: dist.Store, rank: int, patience: float) -> None:
         self._store, self._rank, self._patience = store, rank, patience
 
-    def gather(self, topic: str, mine: str, ranks: Sequence[int]) -> list[str]:
+    def gather(self, topic: str, mine: str, ranks: Sequence[int], at_most: float = math.inf) -> list[str]:
         """What each of `ranks` says on `topic`, which must be new."""
         keys = [f"agree/{topic}/{rank}" for rank in ranks]
         self._store.set(f"agree/{topic}/{self._rank}", f"={mine}")
-        started = time.monotonic()
+        started, patience = time.monotonic(), min(self._patience, at_most)
         # Polled, because a FileStore's own wait sleeps 10 ms at a time.
         while not self._store.check(keys):
             waited = time.monotonic() - started
-            if waited > self._patience:
+            if waited > patience:
                 silent = [rank for rank, key in zip(ranks, keys, strict=True) if not self._store.check([key])]
-                raise NoAgreement(f"no word from rank {', '.join(map(str, silent))} in {self._patience:g} s")
+                raise NoAgreement(f"no word from rank {', '.join(map(str, silent))} in {patience:g} s")
             time.sleep(min(0.05, 0.0001 + waited / 10))
         return [self._store.get(key).decode()[1:] for key in keys]

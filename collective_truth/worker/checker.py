@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import chain
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ from collective_truth.worker.boundary import reduce_op
 
 _ALWAYS_FITS = 128 << 20
 _REMEMBERED_CALLS = 4
+_REFUSAL_SECONDS = 10
+"""Ranks that also refuse do so at once; those that do not are blocked in the call."""
 
 
 class Team(NamedTuple):
@@ -66,11 +68,14 @@ class Checker:
     """The reason, if this exception is one that the backend is known to refuse calls with."""
     on_finding: Callable[[dict[str, Any]], None]
     _teams: dict[str | None, Team | None] = field(default_factory=dict)
+    _refused: set[Case] = field(default_factory=set)
     _history: deque[list[Message]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_CALLS))
 
     def run(self, case: Case) -> Outcome:
         if reason := ordering.missing_feature(self.arenas.device, case.mode):
             return Outcome("skipped", detail=reason)
+        if case.lopsided and replace(case, side="both") in self._refused:
+            return Outcome("skipped", detail="the library refuses this layout, and a refusal on one side would block")
         team = self._team(case) if case.group else self.everyone
         if team is None:
             return Outcome("pass")
@@ -80,9 +85,10 @@ class Checker:
             return self._rounds(case, team)
         except _Refused as refused:
             try:
-                self.agreement.gather(f"refused/{case.id}", "", team.ranks)
+                self.agreement.gather(f"refused/{case.id}", "", team.ranks, at_most=_REFUSAL_SECONDS)
             except NoAgreement as silence:
                 raise LoneRefusal(f"this rank refused the call ({refused}), but had {silence}") from refused.__cause__
+            self._refused.add(case)
             return Outcome("unsupported", detail=str(refused))
 
     def _team(self, case: Case) -> Team | None:

@@ -1,0 +1,67 @@
+"""How each planted fault fared, from the records of a run whose arms each inject one."""
+
+from dataclasses import dataclass
+
+from collective_truth.analysis.result import ArmResult, Result
+from collective_truth.plan.injection import parse_injection
+from collective_truth.worker.faults import FAULTS, Fault
+
+
+@dataclass(frozen=True)
+class FaultRow:
+    fault: str
+    rank: int
+    fired: bool
+    caught: bool
+    """Every trial in which it fired failed in the way that it should."""
+    right_rank: bool
+    right_kind: bool
+    """Some case gave exactly the fault's kinds, and no other."""
+    false_alarm: bool
+    """A trial in which it did not fire failed all the same."""
+    seen: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.fired and self.caught and self.right_rank and self.right_kind and not self.false_alarm
+
+
+def fault_rows(result: Result) -> list[FaultRow]:
+    injections = ((arm, parse_injection(arm.arm.inject[0])) for arm in result.arms if len(arm.arm.inject) == 1)
+    return [_row(arm, FAULTS[planted.fault], planted.rank) for arm, planted in injections if planted.rank is not None]
+
+
+def _row(arm: ArmResult, fault: Fault, rank: int) -> FaultRow:
+    hit = [trial for trial in arm.trials if any(firing.rank == rank for firing in trial.firings)]
+    findings = [finding for trial in hit for finding in trial.findings]
+    breaks = [broken for trial in hit for broken in trial.breaks]
+    if fault.shows_as in ("hang", "error"):
+        caught = all(trial.outcome in ("hang", "error") for trial in hit)
+        blamed = {origin for broken in breaks for origin in broken.origin}
+        named = {broken.outcome for broken in breaks} == {fault.shows_as}
+    else:
+        caught = all(trial.outcome == "wrong" for trial in hit)
+        blamed = {source for f in findings for source in f.sources} if fault.seen_by_all else {f.rank for f in findings}
+        named = any(set(finding.kinds) == {fault.shows_as, *fault.also} for finding in findings)
+    seen = dict.fromkeys([*(finding.kind for finding in findings), *(broken.outcome for broken in breaks)])
+    false_alarm = any(trial.outcome != "pass" for trial in arm.trials if trial not in hit)
+    return FaultRow(
+        fault.name, rank, bool(hit), bool(hit) and caught, blamed == {rank}, named, false_alarm, tuple(seen)
+    )
+
+
+def selftest_failures(result: Result) -> list[str]:
+    """Empty only if every fault was planted on every rank and named, and nothing else went wrong."""
+    rows = fault_rows(result)
+    planned = {(row.fault, row.rank) for row in rows}
+    failures = [f"{row.fault}@{row.rank} was not caught and named" for row in rows if not row.ok]
+    if planned != {(fault, rank) for fault in FAULTS for rank in range(result.plan.nproc)}:
+        failures.append("not every fault was planted on every rank")
+    undamaged = [arm for arm in result.arms if not arm.arm.inject]
+    if not undamaged or any(arm.counts["pass"] != arm.planned for arm in undamaged):
+        failures.append("the undamaged run did not pass")
+    if result.stopped or any(arm.counts["missing"] for arm in result.arms):
+        failures.append("records are missing")
+    if not result.controls or not all(control.caught for control in result.controls):
+        failures.append("the control was missed")
+    return failures
