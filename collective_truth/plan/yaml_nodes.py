@@ -129,7 +129,7 @@ def _check_limits(data: bytes, shown_as: str) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
         if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise UsageError(
-                f"{shown_as}:{event.start_mark.line + 1}: "
-                f"a plan may nest at most {MAX_DEPTH} deep and use at most {MAX_ALIASES} aliases"
+                f"{shown_as}:{line}: a plan may nest at most {MAX_DEPTH} deep and use at most {MAX_ALIASES} aliases"
             )
