@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import inspect, run, selftest
+from collective_truth.cli import figures, inspect, run, selftest
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
@@ -15,6 +15,7 @@ COMMANDS = (
     run.report,
     selftest.selftest,
     inspect.inspect,
+    figures.figures,
 )
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
