@@ -78,7 +78,9 @@ def _host(samples: Samples) -> Iterator[Row]:
     if seen := _under(samples, "host."):
         yield Row("host.copy", "plain copy of 256 MiB, one core", 2**28 / seen["copy"] / 1e9, "GB/s")
         for step in ("fill", "check"):
-            yield Row(f"host.{step}", f"{step} of 256 MiB, against that copy", 100 * seen["copy"] / seen[step], "%", 50, False)
+            yield Row(
+                f"host.{step}", f"{step} of 256 MiB, against that copy", 100 * seen["copy"] / seen[step], "%", 50, False
+            )
         yield Row("host.memory", "extra memory for a case of 2 GiB", seen["memory"] / 2**20, "MiB", 64)
     if "small" in samples:
         yield Row("small", "our time per small case, median", median(samples["small"]) * 1e6, "us", 150)
@@ -92,12 +94,23 @@ def _device(samples: Samples) -> Iterator[Row]:
     for step in ("fill", "check"):
         for placement in ("aligned", "unaligned"):
             share = 100 * seen["copy"] / 2 / max(_under(samples, f"device.{step}.{placement}.").values())
-            yield Row(f"device.{step}.{placement}", f"{step} of 1 GiB, {placement}, slowest dtype", share, "%", 85, False)
+            yield Row(
+                f"device.{step}.{placement}", f"{step} of 1 GiB, {placement}, slowest dtype", share, "%", 85, False
+            )
     for kind, theirs in _NCCL_TESTS_MS.items():
         ours = 1e3 * max(_under(samples, f"device.case.{kind}.").values())
         what = "move" if kind == "move" else f"{kind.removeprefix('sum.')} sum at 8 ranks"
-        yield Row(f"device.case.{kind}", f"all our work around a 1 GiB {what}", ours, "ms", 2 if kind == "move" else 2.6)
-        yield Row(f"device.versus.{kind}", f"the same, against nccl-tests' published {theirs} ms", theirs / ours, "x", 10, False)
+        yield Row(
+            f"device.case.{kind}", f"all our work around a 1 GiB {what}", ours, "ms", 2 if kind == "move" else 2.6
+        )
+        yield Row(
+            f"device.versus.{kind}",
+            f"the same, against nccl-tests' published {theirs} ms",
+            theirs / ours,
+            "x",
+            10,
+            False,
+        )
     yield Row("device.staged", "check of 1 GiB through the host, without Triton", 2**30 / seen["staged"] / 1e9, "GB/s")
     yield Row("device.memory", "extra device memory for a case of 2 GiB", seen["memory"] / 2**20, "MiB", 64)
 

@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import figures, inspect, run, selftest
+from collective_truth.cli import figures, inspect, narrow, run, selftest, upstream
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
 COMMANDS = (
     run.run,
     run.report,
+    narrow.doctor,
+    narrow.replay,
+    narrow.shrink,
     selftest.selftest,
     inspect.inspect,
     figures.figures,
@@ -22,6 +25,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 for command in COMMANDS:
     app.command()(guarded(command))
+app.add_typer(upstream.app, name="upstream")
 
 
 def _show_version(asked: bool) -> None:

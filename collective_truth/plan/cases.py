@@ -1,21 +1,24 @@
 """A case is one checked call. Its id says everything about it, and parses back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.collectives import COLLECTIVES, Collective
+from collective_truth.plan.collectives import COLLECTIVES, Collective, Seat
 from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
 
 LAYOUTS = ("strided", "transposed", "channels_last")
 SIDES = ("both", "in", "out", "odd_ranks")
 MODES = ("late", "reused", "side_stream", "graph")
+NO_CALL = "no_call"
+"""A mode that prepares and checks memory with no collective in between."""
 VALUES = ("special", "nan_first", "nan_last", "full_range")
 GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None)}
 MAX_COUNT = 2**40
 MAX_LAYOUT_COUNT = 2**20
 
-_CHOICES = {"op": OPS, "layout": LAYOUTS, "side": SIDES, "mode": MODES, "values": VALUES, "group": GROUPS}
+_CHOICES = {"op": OPS, "layout": LAYOUTS, "side": SIDES, "mode": (*MODES, NO_CALL), "values": VALUES, "group": GROUPS}
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Case:
     def lopsided(self) -> bool:
         """Some ranks meet its layout in this call before others do, or never."""
         return self.side == "odd_ranks" or (self.side in ("in", "out") and (self.row.rooted or self.row.pairwise))
+
+    def suits_control(self, world: int) -> bool:
+        """Every rank has an output, in which one flipped bit is wrong beyond doubt."""
+        plain = self == Case(self.call, self.dtype, self.count, self.op) and not self.row.rooted
+        return plain and self.op != "avg" and self.dtype != "bool" and bool(self.row.receives(Seat(0, world, 0, 1)))
 
     def members(self, world: int) -> range:
         return range(world)[GROUPS[self.group]] if self.group else range(world)
@@ -102,6 +110,18 @@ class Case:
             case "nan_first" | "nan_last", "min" | "max":
                 return wide_float and size > 1
         return False
+
+
+CONTROL = Case("all_gather.list", "float32", 64)
+"""A control uses a case that has passed, at this count; failing that, this case."""
+
+
+def case_order(cases: Sequence[str], trial: int) -> list[int]:
+    """Which collective goes first rotates from trial to trial."""
+    calls = [case.partition("/")[0] for case in cases]
+    distinct = list(dict.fromkeys(calls))
+    first = calls.index(distinct[trial % len(distinct)])
+    return [*range(first, len(cases)), *range(first)]
 
 
 _OPTIONS = {field.name: field.default for field in fields(Case)[3:]}

@@ -8,7 +8,7 @@ from collective_truth.plan.collectives import COLLECTIVE_NAMES
 from collective_truth.worker.faults import FAULTS
 
 _NUMERIC = ("above", "every", "calls", "from")
-_CONDITIONS = (*_NUMERIC, "only", "when")
+_CONDITIONS = (*_NUMERIC, "only", "when", "unless")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Injection:
     """Only in this collective."""
     when: str | None = None
     """Only where the environment holds this NAME=VALUE."""
+    unless: str | None = None
+    """Only where it does not."""
 
 
 def parse_injection(text: str, world: int | None = None) -> Injection:
@@ -44,8 +46,8 @@ def parse_injection(text: str, world: int | None = None) -> Injection:
             raise UsageError(f"in {text!r}, {name} needs a whole number, not {value!r}")
         if name == "only":
             require_known("collective", value, COLLECTIVE_NAMES)
-        if name == "when" and "=" not in value:
-            raise UsageError(f"in {text!r}, write when=NAME=VALUE")
+        if name in ("when", "unless") and "=" not in value:
+            raise UsageError(f"in {text!r}, write {name}=NAME=VALUE")
         conditions["source" if name == "from" else name] = int(value) if name in _NUMERIC else value
     injection = Injection(fault.name, rank, **conditions)  # type: ignore[arg-type]
     if world is not None and max(rank or 0, injection.source or 0) >= world:

@@ -91,6 +91,17 @@ def _large(world: int) -> Iterator[Case]:
     yield from grid([*whole, COLLECTIVES["send_recv"]], ["uint8"], [2**32 + 17])
 
 
+def serving_cases() -> Iterator[Case]:
+    """What tensor parallelism sends at a hidden size of 4,096: one token, a decode batch, and a prefill."""
+    return grid(_MAIN, ["bfloat16", "float16"], (4096, 16 * 4096, 512 * 4096))
+
+
+def preflight_cases() -> Iterator[Case]:
+    """Few and small, and only what every library offers."""
+    yield from grid([*_MAIN, COLLECTIVES["broadcast"]], ["float32", "bfloat16"], (33, 4096))
+    yield from grid([COLLECTIVES["all_reduce"]], ["float32"], [_GRID_LIMIT + 7])
+
+
 SUITES: dict[str, Callable[[int], Iterator[Case]]] = {
     "quick": _quick,
     "upstream": _upstream,

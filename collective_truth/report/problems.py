@@ -13,11 +13,11 @@ _MAX_STACKS = 4
 _MAX_TABLE_RANKS = 16
 
 
-def findings_section(result: Result) -> Section:
+def findings_section(result: Result, most: int = _MAX_GROUPS) -> Section:
     groups = group_findings(result)
-    blocks: list[Block] = [Bullets([_finding_item(result, group) for group in groups[:_MAX_GROUPS]])] if groups else []
-    if len(groups) > _MAX_GROUPS:
-        blocks.append(Paragraph(f"And {len(groups) - _MAX_GROUPS} more groups; --format json lists every finding."))
+    blocks: list[Block] = [Bullets([_finding_item(result, group) for group in groups[:most]])] if groups else []
+    if len(groups) > most:
+        blocks.append(Paragraph(f"And {len(groups) - most} more groups; --format json lists every finding."))
     return Section("Findings, the smallest failing case first", blocks)
 
 

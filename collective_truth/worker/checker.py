@@ -16,7 +16,7 @@ from collective_truth.oracle.comparison import examine
 from collective_truth.oracle.diagnosis import Context
 from collective_truth.oracle.tiles import Message
 from collective_truth.oracle.truth import Truth
-from collective_truth.plan.cases import Case
+from collective_truth.plan.cases import NO_CALL, Case
 from collective_truth.plan.collectives import Call
 from collective_truth.plan.dtypes import DTYPES
 from collective_truth.worker import ordering
@@ -82,7 +82,7 @@ class Checker:
         if reason := self._shortage(case, team):
             return Outcome("skipped", detail=reason)
         try:
-            return self._rounds(case, team)
+            return self._without_call(case, team) if case.mode == NO_CALL else self._rounds(case, team)
         except _Refused as refused:
             try:
                 self.agreement.gather(f"refused/{case.id}", "", team.ranks, at_most=_REFUSAL_SECONDS)
@@ -108,6 +108,13 @@ class Checker:
         free = self.arenas.device.free_bytes()
         short = self.agreement.gather(f"fits/{case.id}", "no" * (free is not None and free < needed), team.ranks)
         return "not enough free memory" if any(short) else None
+
+    def _without_call(self, case: Case, team: Team) -> Outcome:
+        """The right result is put in by hand, so anything wrong is the memory's or the copies'. It counts no bytes."""
+        blueprint = Blueprint(Truth(self.trial, case, len(team.ranks)), team.me)
+        for region in blueprint.regions:
+            region.before = region.after or region.before
+        return Outcome("wrong" if self._is_wrong(self.arenas.prepare(blueprint), team, []) else "pass")
 
     def _rounds(self, case: Case, team: Team) -> Outcome:
         first = Truth(self.trial, case, len(team.ranks))

@@ -31,13 +31,15 @@ class Injector:
 
     def _planted(self, verdict: bool) -> dict[str, Injection]:
         injections = {spec: parse_injection(spec) for spec in self.specs}
+        settings = {f"{name}={value}" for name, value in os.environ.items()} if injections else set()
         return {
             spec: injection
             for spec, injection in injections.items()
             if injection.rank in (None, self.rank)
             and (FAULTS[injection.fault].stage == "verdict") == verdict
             and self.trial % injection.every == 0
-            and injection.when in (None, *(f"{name}={value}" for name, value in os.environ.items()))
+            and (injection.when is None or injection.when in settings)
+            and injection.unless not in settings
         }
 
     def wrap(self, name: str, function: Callable[..., Any], verdict: bool = False) -> Callable[..., Any]:

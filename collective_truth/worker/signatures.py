@@ -28,6 +28,16 @@ FUNCTIONS = {
     "recv": "send_recv",
     "batch_isend_irecv": "batch_isend_irecv",
 }
+# Function -> the rows that call it, where those are not all the forms of its collective.
+_ONLY_ROWS = {
+    "all_gather": ["all_gather.list", "all_gather.uneven"],
+    "all_gather_into_tensor": ["all_gather.single"],
+    "reduce_scatter": ["reduce_scatter.list"],
+    "reduce_scatter_tensor": ["reduce_scatter.single"],
+    "all_to_all": ["all_to_all.list"],
+    "all_to_all_single": ["all_to_all.single", "all_to_all.uneven"],
+}
+CALLED_BY = {name: _ONLY_ROWS.get(name, [collective]) for name, collective in FUNCTIONS.items()}
 NEWER_NAMES = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
 
 _SIGNATURES = {name: inspect.signature(getattr(dist, name)) for name in FUNCTIONS}

@@ -1,0 +1,111 @@
+"""Filling and checking large buffers, on the host and on a device. No collective runs: only our own work is timed."""
+
+import resource
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+
+from collective_truth.oracle.blueprint import Blueprint, Region
+from collective_truth.oracle.truth import Truth
+from collective_truth.plan.cases import Case
+from collective_truth.plan.collectives import Piece
+from collective_truth.plan.dtypes import DTYPES
+from collective_truth.worker.arena import Arenas
+from collective_truth.worker.device import Device
+from collective_truth.worker.transfer import Staged, Transfer
+
+Measured = Iterator[tuple[str, list[float]]]
+
+GIB = 1 << 30
+_REPEATS = 7
+_BACK_TO_BACK = 10
+
+
+def _time(work: Callable[[], object], device: Device, per: int = 1) -> list[float]:
+    samples = []
+    for _ in range(_REPEATS + 1):
+        device.synchronize()
+        started = time.perf_counter()
+        work()
+        device.synchronize()
+        samples.append((time.perf_counter() - started) / per)
+    return samples[1:]
+
+
+def _region(dtype: str, nbytes: int, offset: int = 0) -> Region:
+    case = Case("broadcast", dtype, nbytes // DTYPES[dtype].itemsize, root=0)
+    message = Truth("benchmark", case, 2).message(Piece(0, 1, case.count))
+    return Region("input", message, message, offset=offset)
+
+
+def _require_right(transfer: Transfer, memory: Any, regions: list[Region]) -> None:
+    if any(transfer.differences(memory, regions)):
+        raise RuntimeError("a buffer that was just filled does not check")
+
+
+def _case_seconds(arenas: Arenas, case: Case, world: int, turn: int) -> float:
+    """Truth, fill and poison; then, with the right result put in untimed, the check of everything."""
+    started = time.perf_counter()
+    blueprint = Blueprint(Truth("benchmark", case, world, turn), 0)
+    arena = arenas.prepare(blueprint)
+    arena.tensors()
+    arenas.device.synchronize()
+    preparing = time.perf_counter() - started
+    transfer = arenas.transfer_for(blueprint.size)
+    transfer.fill(
+        arena.memory, [replace(region, before=region.after or region.before) for region in blueprint.received]
+    )
+    arenas.device.synchronize()
+    started = time.perf_counter()
+    _require_right(transfer, arena.memory, blueprint.regions)
+    return preparing + time.perf_counter() - started
+
+
+_MOVE = Case("send_recv", "float32", GIB // 4, root=0)
+
+
+def on_host() -> Measured:
+    device = Device.select("cpu", 0)
+    arenas, before = Arenas(device), psutil.Process().memory_info().rss
+    _case_seconds(arenas, _MOVE, 2, 0)
+    yield "host.memory", [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before - 2 * GIB]
+    region = _region("float32", GIB // 4)
+    transfer, memory, other = arenas.transfer_for(GIB // 4), device.allocate(GIB // 4), device.allocate(GIB // 4)
+    yield "host.fill", _time(lambda: transfer.fill(memory, [region]), device)
+    yield "host.check", _time(lambda: _require_right(transfer, memory, [region]), device)
+    yield "host.copy", _time(lambda: np.copyto(other.numpy(), memory.numpy()), device)
+
+
+def on_device(kind: str) -> Measured:
+    device = Device.select(kind, 0)
+    arenas = Arenas(device)
+    transfer = arenas.transfer_for(GIB)
+    if not arenas.kernel_used:
+        raise RuntimeError("the kernel is not available, so there is nothing to time")
+    device.module.reset_peak_memory_stats()
+    _case_seconds(arenas, _MOVE, 2, 0)
+    yield "device.memory", [device.module.max_memory_allocated() - 2 * GIB]
+    memory, other = device.allocate(GIB + 256), device.allocate(GIB)
+    yield "device.copy", _time(lambda: [other.copy_(memory[:GIB]) for _ in range(_BACK_TO_BACK)], device, _BACK_TO_BACK)
+    for name, dtype in DTYPES.items():
+        for placement, offset in (("aligned", 0), ("unaligned", dtype.itemsize)):
+            regions = [_region(name, GIB, offset)] * _BACK_TO_BACK
+            yield (
+                f"device.fill.{placement}.{name}",
+                _time(partial(transfer.fill, memory, regions), device, _BACK_TO_BACK),
+            )
+            check = partial(_require_right, transfer, memory, regions)
+            yield f"device.check.{placement}.{name}", _time(check, device, _BACK_TO_BACK)
+    yield "device.staged", _time(partial(_require_right, Staged(device), memory, regions[:1]), device)
+    cases = {"move.send_recv": (_MOVE, 2)}
+    for name in ("float32", "bfloat16"):
+        count = GIB // DTYPES[name].itemsize
+        cases[f"sum.{name}.all_reduce"] = Case("all_reduce", name, count, "sum"), 8
+        cases[f"sum.{name}.reduce_scatter"] = Case("reduce_scatter.single", name, count // 8, "sum"), 8
+    for name, (case, world) in cases.items():
+        yield f"device.case.{name}", [_case_seconds(arenas, case, world, turn) for turn in range(_REPEATS + 1)][1:]

@@ -1,0 +1,94 @@
+"""The `replay`, `shrink` and `doctor` commands."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collective_truth.cli import options
+from collective_truth.cli.options import option
+from collective_truth.cli.run import printer
+from collective_truth.errors import require_known
+
+ArmName = Annotated[str | None, option("--arm", help="Only this arm.")]
+CaseId = Annotated[str | None, option("--case", help="Only this case.")]
+
+
+def replay(
+    folder: options.Folder,
+    arm: ArmName = None,
+    trial: Annotated[int | None, option(help="Only this trial.")] = None,
+    case: CaseId = None,
+    trust: options.Trust = False,
+    out: options.Out = None,
+    format: options.ReportFormat = "text",
+) -> None:
+    """Repeat a run, or one finding, with the same seed, arm and case."""
+    from collective_truth.analysis.verdict import load
+    from collective_truth.launch.progress import for_terminal
+    from collective_truth.launch.running import Job
+    from collective_truth.narrow.replay import replay_request
+
+    show, request = printer(format), replay_request(load(folder), arm, trial, case, trust)
+    raise typer.Exit(show([Job(request, out, resume=False, progress=for_terminal()).run_here()]))
+
+
+def shrink(
+    folder: options.Folder,
+    arm: ArmName = None,
+    case: CaseId = None,
+    budget: Annotated[str, typer.Option(help="Time allowed for the search.")] = "10m",
+    trust: options.Trust = False,
+    out: Annotated[Path | None, option(help="A new folder for the script. Default: one under runs/.")] = None,
+    format: options.TextOrJson = "text",
+) -> None:
+    """Reduce a failure to the least that shows it, and to a script. Exits 0 once done, 3 if it could not finish."""
+    from collective_truth.analysis.verdict import load
+    from collective_truth.launch.progress import Lines
+    from collective_truth.narrow.investigate import investigate
+    from collective_truth.plan.request import parse_seconds
+    from collective_truth.report.narrowing import shrink_document, shrink_json
+    from collective_truth.report.text import as_text
+
+    require_known("format", format, ("text", "json"))
+    found = investigate(load(folder), arm, case, parse_seconds(budget), out, trust, Lines().say)
+    print(json.dumps(shrink_json(found)) if format == "json" else as_text(shrink_document(found)))
+    raise typer.Exit(0 if found.shrunk.finished else 3)
+
+
+def doctor(
+    nproc: options.Nproc = None,
+    backend: options.BackendName = None,
+    switch: Annotated[list[str] | None, option(help="Another setting to try on a fault.", metavar="'K=V K=V'")] = None,
+    inject: options.Inject = None,
+    imports: options.Imports = None,
+    device: options.DeviceType = None,
+    timeout: Annotated[float | None, option(help="Seconds allowed for each step of a trial. Default: 30.")] = None,
+    out: options.Out = None,
+    format: options.TextOrJson = "text",
+) -> None:
+    """Garbage output across GPUs? Find out in about a minute whether communication is to blame."""
+    from collective_truth.analysis.result import EXIT_CODES
+    from collective_truth.evidence.folder import default_folder
+    from collective_truth.launch.progress import for_terminal
+    from collective_truth.narrow.doctor import examine
+    from collective_truth.plan.request import Request, parse_arm
+    from collective_truth.report.narrowing import doctor_document, doctor_json
+    from collective_truth.report.text import as_text
+
+    require_known("format", format, ("text", "json"))
+    request = Request(
+        None,
+        options.one(backend),
+        device,
+        nproc,
+        inject=tuple(inject or ()),
+        imports=tuple(imports or ()),
+        timeout=timeout,
+    )
+    request.check()
+    switches = [parse_arm(f"switch:{text}").env for text in switch or () if text.strip()]
+    diagnosis = examine(request, switches, out or default_folder("doctor"), for_terminal(failures_expected=True))
+    print(json.dumps(doctor_json(diagnosis)) if format == "json" else as_text(doctor_document(diagnosis)))
+    raise typer.Exit(EXIT_CODES[diagnosis.verdict])

@@ -1,0 +1,1 @@
+"""From "wrong" to its cause: replay, shrink and doctor."""

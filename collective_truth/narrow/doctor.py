@@ -1,0 +1,97 @@
+"""For someone whose model gives garbage across GPUs: is it the communication, and does a known switch avoid it?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from collective_truth.analysis.bounds import chance_of_no_failure
+from collective_truth.analysis.result import ArmResult, Result
+from collective_truth.backends import backend_for
+from collective_truth.errors import UsageError
+from collective_truth.evidence.folder import require_unused
+from collective_truth.launch.choice import candidates, choose_stack, local_ranks
+from collective_truth.launch.progress import Progress
+from collective_truth.launch.sweep import sweep
+from collective_truth.launch.torchrun import local_cluster
+from collective_truth.plan.model import Arm
+from collective_truth.plan.request import Request
+from collective_truth.plan.suites import serving_cases
+
+BASELINE = "as-is"
+TRIALS = 8
+SIGNIFICANCE = 0.01
+_MOST_TRIALS = 40
+
+
+@dataclass
+class Diagnosis:
+    folder: Path
+    first: Result | None = None
+    obstacle: str | None = None
+    comparisons: list[Result] = field(default_factory=list)
+    workaround: Mapping[str, str] | None = None
+
+    @property
+    def verdict(self) -> str:
+        verdicts = [result.verdict for result in (self.first, *self.comparisons) if result]
+        return "corrupt" if "corrupt" in verdicts else verdicts[0] if verdicts else "inconclusive"
+
+
+def failed(arm: ArmResult) -> int:
+    return arm.ran - arm.counts["pass"]
+
+
+def examine(
+    request: Request, more_switches: Sequence[Mapping[str, str]], folder: Path, progress: Progress
+) -> Diagnosis:
+    require_unused(folder)
+    diagnosis = Diagnosis(folder)
+    try:
+        # No falling back to Gloo: where torch was built for a GPU, only the GPU's library answers the question.
+        request = replace(request, backends=tuple(candidates(request)[:1]))
+        nproc = local_ranks(request)
+    except UsageError as missing:
+        return replace(diagnosis, obstacle=str(missing))
+    if nproc < 2:
+        return replace(diagnosis, obstacle="one rank communicates with nobody")
+    request = replace(
+        request, cases=tuple(case.id for case in serving_cases()), locate=False, timeout=request.timeout or 30
+    )
+    request.resolved_arms(nproc)
+    with local_cluster(nproc) as cluster:
+        try:
+            stack = choose_stack(cluster, request)
+        except UsageError as missing:
+            return replace(diagnosis, obstacle=str(missing))
+
+        def run(name: str, switches: Sequence[Mapping[str, str]], trials: int) -> Result:
+            arms = [
+                Arm(" ".join(map("=".join, switch.items())) or BASELINE, trials, dict(switch)) for switch in switches
+            ]
+            plan = replace(request, name=f"doctor-{name}", arms=tuple(arms)).resolve(stack.backend, stack.device, nproc)
+            return sweep(cluster, stack, plan, folder / name, progress)
+
+        diagnosis.first = first = run(BASELINE, [{}], TRIALS)
+        if first.stopped or not failed(first.arms[0]):
+            return diagnosis
+        rarity = first.arms[0].ran / failed(first.arms[0])
+        known = {tuple(s.items()): s for s in (*more_switches, *backend_for(stack.backend).safe_switches)}
+        if not known:
+            return diagnosis
+        diagnosis.comparisons.append(screen := run("screen", list(known.values()), math.ceil(2 * rarity)))
+        for number, switch in enumerate(arm.arm.env for arm in screen.arms if not failed(arm) and not screen.stopped):
+            # Fresh trials, in turns with the baseline: the screen chose this switch, so it cannot also vouch for it.
+            duel = run(f"confirm-{number}", [{}, switch], min(_MOST_TRIALS, math.ceil(TRIALS * rarity)))
+            diagnosis.comparisons.append(duel)
+            if duel.stopped or _supports_switch(duel):
+                diagnosis.workaround = None if duel.stopped else switch
+                break
+    return diagnosis
+
+
+def _supports_switch(duel: Result) -> bool:
+    baseline, switched = duel.arms
+    proven = bool(duel.controls) and all(control.caught for control in duel.controls)
+    whole = switched.counts["pass"] == switched.planned
+    return proven and whole and chance_of_no_failure(failed(baseline), baseline.ran, switched.ran) < SIGNIFICANCE
