@@ -8,6 +8,7 @@ from collective_truth.analysis.controls import control_doubts, judge_controls
 from collective_truth.analysis.effects import describe_effects
 from collective_truth.analysis.launches import LaunchView, launch_views
 from collective_truth.analysis.result import ArmResult, Result, Trial
+from collective_truth.analysis.script import describe_script, script_trials
 from collective_truth.analysis.suspects import find_suspects
 from collective_truth.analysis.trials import judge_trial, observe
 from collective_truth.backends import Backend, backend_for
@@ -30,6 +31,11 @@ def load_all(paths: Sequence[Path]) -> list[Result]:
 def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     plan, problems = evidence.plan, list(evidence.problems)
     backend = backend_for(plan.backend, plan.device)
+    if "script" in evidence.header:
+        result = assemble(evidence, script_trials(evidence, backend, problems), problems)
+        describe_script(result)
+        result.doubts += _unproven(result, backend)
+        return result
     by_role: dict[str, list[LaunchView]] = defaultdict(list)
     for view in launch_views(evidence, problems):
         by_role[view.start["role"]].append(view)

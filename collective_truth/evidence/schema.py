@@ -43,6 +43,10 @@ RECORDS: dict[str, Any] = {
         "flaggems?": str,
         "library?": str,
         "channels?": int,
+        # Of an upstream script's process.
+        "mapped?": [str],
+        "started?": bool,
+        "exit?": int,
     },
     "verdict": {"launch": str, "sent": int, "total": int, "nonces_agree": bool},
     "end": {
@@ -74,11 +78,23 @@ RECORDS: dict[str, Any] = {
     "finished": {"time": str, "seconds": _NUMBER, "trials": {str: int}},
 }
 
+SCRIPT = {
+    "name": str,
+    "size": int,
+    "md5": str,
+    "sha256": str,
+    "sees": str,
+    "pass_pattern": str,
+    "fail_pattern": str,
+    "origin?": _MAYBE_TEXT,
+}
+
 HEADER = {
     "format": int,
     "run": str,
     "version": str,
     "started": str,
+    "script?": SCRIPT,
     "plan": {
         "name": str,
         "backend": str,

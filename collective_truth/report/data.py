@@ -25,9 +25,10 @@ def results_json(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def result_json(result: Result) -> dict[str, Any]:
-    plan, suspects = result.plan, result.suspects
+    plan, suspects, script = result.plan, result.suspects, result.header.get("script")
     return {
         "verdict": result.verdict,
+        "script": script,
         "doubts": result.doubts,
         "complete": result.stopped is None,
         "injected": plan.injections,
@@ -45,13 +46,13 @@ def result_json(result: Result) -> dict[str, Any]:
         "bytes_checked": result.bytes_checked,
         "support": [
             {"collective": call, "op": op or None, "dtype": dtype, "outcome": outcome}
-            for (call, op), row in support_matrix(result).items()
+            for (call, op), row in ({} if script else support_matrix(result)).items()
             for dtype, outcome in row.items()
         ],
         "unsupported": unchecked_cases(result, "unsupported"),
         "skipped": unchecked_cases(result, "skipped"),
         "digests_differ": digest_disagreements(result),
-        "not_tested": list(not_tested(result)),
+        "not_tested": [] if script else list(not_tested(result)),
         "notes": [*result.notes, *suspects.notes],
         "nodes": result.nodes,
     }
@@ -78,5 +79,5 @@ def _finding(result: Result, finding: Finding) -> dict[str, Any]:
     return {
         **{name: getattr(finding, name) for name in fields},
         "known_bug": bug and bug.url,
-        "replay": replay_command(result, finding),
+        "replay": None if "script" in result.header else replay_command(result, finding),
     }

@@ -11,14 +11,21 @@ from collective_truth.report import words
 from collective_truth.report.coverage import digests_section, matrix_section, tuning_section, untested_section
 from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, bullets
 from collective_truth.report.problems import breaks_section, findings_section, suspects_section
+from collective_truth.report.script import script_headline, script_sections
 
-_COLD = {"fork": "forked from a parent that had only imported torch", "exec": "each a fresh interpreter"}
+_COLD = {
+    "fork": "forked from a parent that had only imported torch",
+    "exec": "each a fresh interpreter",
+    "torchrun": "a fresh one for each trial",
+}
 
 
 def headline(result: Result) -> str:
     """The verdict in words. A fault is only ever "not observed"."""
     wrong, passed = (sum(arm.counts[outcome] for arm in result.arms) for outcome in ("wrong", "pass"))
     starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
+    if "script" in result.header and result.verdict != "inconclusive":
+        return script_headline(result, starts)
     if result.verdict == "clean":
         bound = words.percent(upper_bound(0, passed))
         return f"CLEAN: corruption was not observed in {starts}, which at 95% confidence still allows {bound} to fail"
@@ -35,6 +42,8 @@ def run_document(result: Result) -> Document:
         planted = words.some(result.plan.injections)
         lead.append(Paragraph(f"INJECTED: {planted}. These faults were planted; this reproduces no bug.", strong=True))
     checked = f"{words.count(result.cases_checked, 'case')} and {words.size(result.bytes_checked)} checked"
+    if script := result.header.get("script"):
+        checked = f"every outcome is the script's own claim ({script['name']}; sees: {script['sees']})"
     lead += [
         Paragraph(words.caption(result)),
         Paragraph(f"Plan {result.plan.name}: {checked}. Evidence: {result.path}"),
@@ -44,15 +53,15 @@ def run_document(result: Result) -> Document:
             "Why this run cannot be called clean" if result.verdict != "corrupt" else "Also", bullets(result.doubts)
         ),
         arms_section(result),
-        findings_section(result),
+        *(script_sections(result) if script else [findings_section(result)]),
         suspects_section(result),
         breaks_section(result),
         Section("Controls", bullets(list(_controls(result)))),
-        matrix_section(result),
+        *([] if script else [matrix_section(result)]),
         tuning_section(result),
         digests_section(result),
         Section("Stack", bullets([*stack_lines(result), *result.notes], most=40)),
-        untested_section(result),
+        *([] if script else [untested_section(result)]),
         Section("To repeat it", [Code(command) for command in _repeat(result)]),
     ]
     return Document(headline(result), lead, [section for section in sections if section.blocks])
@@ -118,11 +127,13 @@ def stack_lines(result: Result) -> Iterator[str]:
     if result.variables:
         yield f"Set by the harness, unless an arm says otherwise: {' '.join(map('='.join, result.variables.items()))}"
     yield from describe_groups(group_alike({node["name"]: node["fingerprint"] for node in result.nodes}))
-    yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}. Seed {plan.seed}."
+    seed = "" if "script" in result.header else f" Seed {plan.seed}."
+    yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}.{seed}"
 
 
 def _repeat(result: Result) -> Iterator[str]:
-    command = result.header.get("command")
+    command, ours = result.header.get("command"), "script" not in result.header
     if isinstance(command, list):
-        yield shlex.join(["collective-truth", *map(str, command), f"--seed={result.plan.seed}"])
-    yield words.replay_command(result)
+        yield shlex.join(["collective-truth", *map(str, command), *[f"--seed={result.plan.seed}"] * ours])
+    if ours:
+        yield words.replay_command(result)

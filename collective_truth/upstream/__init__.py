@@ -1,0 +1,1 @@
+"""Somebody else's checking script: kept byte for byte, and run unmodified over our arms."""
