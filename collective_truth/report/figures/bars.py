@@ -59,9 +59,11 @@ def arms(sheet: Sheet, data: dict[str, Any]) -> None:
     sheet.rule()
     sheet.advance(0.04)
     for place, row in enumerate(data["rows"]):
-        y, tally = sheet.advance(0.38 if rows["asked"].any() else 0.3), counts.iloc[place]
-        sheet.text(LEFT, y - 0.07 * bool(row["asked"]), row["arm"], 10.5, names)
-        sheet.text(LEFT, y + 0.09, row["asked"], 7.5, names, color=MUTED)
+        asked = sheet.wrap(row["asked"], 7.5, names) if row["asked"] else []
+        y, tally = sheet.advance(max(0.3, 0.26 + 0.13 * len(asked))), counts.iloc[place]
+        sheet.text(LEFT, (top := y - 0.07 * len(asked)), row["arm"], 10.5, names)
+        for number, line in enumerate(asked):
+            sheet.text(LEFT, top + 0.16 + 0.13 * number, line, 7.5, names, color=MUTED)
         _bar(sheet, bars, y, width, tally, counts.sum(axis=1).max())
         numbers(y, _score(tally, "pass"), row["bound"], row["channels"])
         sheet.text(transport, y, row["transport"], room=RIGHT - transport)

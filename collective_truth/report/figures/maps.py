@@ -8,13 +8,11 @@ from matplotlib import colormaps
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
-from collective_truth.oracle.kinds import KINDS
 from collective_truth.report.figures.sheet import INK, LEFT, MUTED, PALE, RIGHT, Look, Sheet
 
 # Six colours against five hatches: no two kinds share both.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _HATCHES = ("////", "xxxx", "....", "\\\\\\\\", "----")
-_KINDS = {kind: Look(*look) for kind, *look in zip(KINDS, cycle(_COLOURS), cycle(_HATCHES), strict=False)}
 _MAX_LABELLED = 16
 
 
@@ -22,6 +20,8 @@ def corruption(sheet: Sheet, data: dict[str, Any]) -> None:
     ranks, left, width, other = data["ranks"], LEFT + 0.7, 6.75, RIGHT - 0.45
     height = min(0.27 * ranks, 2.2)
     row = height / ranks
+    kinds = dict.fromkeys(mark["kind"] for panel in data["panels"] for mark in panel["marks"])
+    looks = {kind: Look(*look) for kind, *look in zip(kinds, cycle(_COLOURS), cycle(_HATCHES), strict=False)}
     for panel in data["panels"]:
         sheet.text(LEFT, sheet.advance(0.32), panel["label"], 9.5, RIGHT - LEFT)
         top, slots = sheet.y, panel["slots"]
@@ -36,8 +36,7 @@ def corruption(sheet: Sheet, data: dict[str, Any]) -> None:
                 span = max((mark["stop"] - mark["start"]) / mark["of"] * slot_width, 0.07)
                 x = left + (mark["slot"] + mark["start"] / mark["of"]) * slot_width
                 x = min(x, left + (mark["slot"] + 1) * slot_width - span)
-            look = _KINDS.get(mark["kind"], _KINDS["unexplained"])
-            sheet.box(x, top + (mark["rank"] + 0.5) * row, span, max(row - 0.03, 0.05), look)
+            sheet.box(x, top + (mark["rank"] + 0.5) * row, span, max(row - 0.03, 0.05), looks[mark["kind"]])
         y = sheet.advance(0.24)
         for slot in range(0, slots + 1, -(-slots // 8)):
             x = left + slot * slot_width
@@ -45,8 +44,7 @@ def corruption(sheet: Sheet, data: dict[str, Any]) -> None:
             sheet.text(x, y + 0.02, f"{slot * panel['count']:,}", 8.5, ha="right" if slot == slots else "center")
         sheet.text((other + RIGHT) / 2, y + 0.02, "other", 8.5, ha="center")
     sheet.text(left + width / 2, sheet.advance(0.2), "offset in the output, in elements", 9, color=MUTED, ha="center")
-    kinds = {mark["kind"] for panel in data["panels"] for mark in panel["marks"]}
-    sheet.legend(_KINDS, [kind for kind in _KINDS if kind in kinds])
+    sheet.legend(looks, kinds)
 
 
 def links(sheet: Sheet, data: dict[str, Any]) -> None:

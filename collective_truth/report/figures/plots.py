@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from collective_truth.analysis.audit import audit_doubts, fate
 from collective_truth.analysis.bounds import upper_bound
 from collective_truth.analysis.fingerprints import compare, is_identity
 from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result, Trial
@@ -40,8 +41,7 @@ class Plot:
 
 
 def script_name(run: Result) -> str | None:
-    script = run.header.get("script")
-    return str(script.get("name")) if isinstance(script, dict) else None
+    return run.header["script"]["name"] if "script" in run.header else None
 
 
 def _checker(run: Result) -> str:
@@ -76,7 +76,7 @@ def arms(run: Result) -> Plot | None:
     shown, notes = _worst_arms(run.arms)
     rows = [
         {
-            "arm": arm.name,
+            "arm": arm.name + " †" * bool(arm.notes),
             "asked": arm.arm.asked,
             **_tally(arm.counts),
             "bound": words.percent(arm.bound),
@@ -90,8 +90,9 @@ def arms(run: Result) -> Plot | None:
     unit = "devices" if any(arm.observed.library == "Gloo" for arm in shown) else "channels"
     data = {"rows": rows, "total": {**_tally(total), "bound": bound}, "unit": unit}
     legend = "Rate: the 95% upper bound on the share of cold starts that go wrong. A dash: not recorded."
-    claimed = [f"Outcomes are those that {_checker(run)} claimed."] if script_name(run) else []
-    return Plot("arms", headline(run), data, [*notes, *claimed, legend, words.caption(run)])
+    if any(arm.notes for arm in shown):
+        notes.append("† The log does not confirm that the arm ran as asked, or unlike the others; the report says why.")
+    return Plot("arms", headline(run), data, [*notes, legend, words.caption(run)])
 
 
 def _seen_by_rank_0(trial: Trial) -> str:
@@ -109,7 +110,7 @@ def _verdicts(ours: Result, label: str, other: dict[str, Counter[str]], notes: l
     ]
     totals = [sum(counts.values(), Counter[str]()) for _, counts in views]
     left, right = (f"{total['wrong']:,} of {total.total():,}" for total in totals)
-    title = f"The same arms under two verdicts: {left} trials called wrong, against {right} across ranks"
+    title = f"The same arms, two verdicts: {left} trials called wrong, against {right}"
     return Plot("verdicts", title, {"panels": panels}, [*left_out, *notes])
 
 
@@ -120,10 +121,12 @@ def verdicts(*runs: Result) -> Plot | None:
         return None
     run = ours[0]
     if scripts:
-        if len({frozenset((arm.name, arm.asked) for arm in each.plan.arms) for each in runs}) > 1:
+        if len({frozenset((a.name, frozenset(a.env.items()), a.inject) for a in each.plan.arms) for each in runs}) > 1:
             return None
-        counts = {arm.name: arm.counts for arm in scripts[0].arms}
-        return _verdicts(run, f"{_checker(scripts[0])}'s own verdict", counts, _captions([scripts[0], run]))
+        (script,) = scripts
+        counts = {arm.name: arm.counts for arm in script.arms}
+        note = f"Two sweeps. The left one is the script's own claim (it sees: {script.header['script']['sees']})."
+        return _verdicts(run, _checker(script), counts, [note, *_captions([script, run])])
     if not run.findings or run.plan.nproc < 2:
         return None
     counts = {
@@ -135,15 +138,11 @@ def verdicts(*runs: Result) -> Plot | None:
 
 
 def _fate(run: Result, row: FaultRow) -> str:
-    if not row.fired:
-        return "not fired"
-    if not row.caught:
-        return "missed"
-    return "named" if row.ok and not script_name(run) else "caught"
+    return "named" if row.ok and not script_name(run) else fate(row)
 
 
 def fault_matrix(runs: Sequence[Result]) -> dict[str, dict[str, str]]:
-    """Column (checker and rank) -> fault -> named, caught, missed or not fired."""
+    """Column (checker and rank) -> fault -> named, caught, missed or did not fire."""
     columns: dict[str, dict[str, str]] = {}
     for number, run in enumerate(runs, 1):
         twin = [_checker(other) for other in runs].count(_checker(run)) > 1
@@ -170,9 +169,11 @@ def faults(*runs: Result) -> Plot | None:
         scores.append(f"{_checker(run)} caught {sum(r.caught for r in rows)} of {sum(r.fired for r in rows)}")
     notes = [
         *[f"{len(matrix) - len(columns)} more columns not drawn."] * (len(matrix) > len(columns)),
-        "Each column plants the fault on that rank. Named: caught, with the right rank and kind. "
-        "Not fired: no call that the fault damages was made.",
+        "Each column plants the fault on that rank. Named: caught, with the right rank and kind.",
+        *["A fault fires only in a call that it can damage."] * any("did not fire" in line for line in cells),
     ]
+    if len(ordered) == 2 and script_name(ordered[0]) and not script_name(ordered[1]):
+        notes += [f"Doubtful: {doubt}." for doubt in audit_doubts(*ordered)[-2:]]
     data = {"rows": names, "columns": columns, "cells": cells}
     return Plot("faults", f"Injected faults that fired: {'; '.join(scores)}", data, [*notes, *_captions(ordered)])
 
@@ -213,7 +214,8 @@ def corruption(run: Result) -> Plot | None:
     shown = sorted(worst, key=lambda finding: first_of_kind[finding.kind] is not finding)[:_MAX_PANELS]
     note = (
         f"The most damaged call in {len(shown)} of {words.count(len(worst), 'group')} of findings. Narrow damage is "
-        "widened to be seen. A finding locates only its first few slots and ranges. Other: an input or a guard zone."
+        "widened to be seen, and scattered damage is drawn as one span. A finding locates only its first few slots. "
+        "Other: an input or a guard zone."
     )
     data = {"ranks": run.plan.nproc, "panels": [_damage(run, finding) for finding in shown]}
     return Plot("corruption", "Where the data is wrong, by rank and offset", data, [note, words.caption(run)])
@@ -230,7 +232,7 @@ def support(run: Result) -> Plot | None:
     rows = [" ".join([line[0], *filter(None, ops)]) for line, ops in ops_by_line.items()]
     data = {"rows": rows, "columns": dtypes, "cells": [list(line[1:]) for line in ops_by_line]}
     note = "Each cell is the worst outcome of its cases. Blank: not in the plan."
-    return Plot("support", f"What {words.library(run)} gets right", data, [note, words.caption(run)])
+    return Plot("support", f"{words.library(run)}, by collective and dtype", data, [note, words.caption(run)])
 
 
 def links(run: Result) -> Plot | None:
@@ -264,6 +266,8 @@ def machines(first: Result, second: Result) -> Plot | None:
             ("verdict", lambda run: run.verdict),
             ("wrong trials", lambda run: f"{sum(t.outcome == 'wrong' for t in run.trials)} of {len(run.trials)}"),
             ("checked by", _checker),
+            ("ranks", lambda run: str(run.plan.nproc)),
+            ("injected", lambda run: words.some(run.plan.injections, 2) or "nothing"),
             ("library", words.library),
         )
     ]

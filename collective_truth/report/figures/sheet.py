@@ -56,21 +56,24 @@ class Sheet:
             text = text[: min(len(text) - 2, int(len(text) * room / width))] + "…"
         self.page.text(x, y, text, size=size, weight=weight, **{"color": INK, "va": "center_baseline", **style})
 
-    def paragraph(self, text: str, size: float, weight: str = "normal", color: str = INK) -> None:
+    def wrap(self, text: str, size: float, room: float, weight: str = "normal") -> list[str]:
         lines = [""]
         for word in text.split(" "):
             longer = f"{lines[-1]} {word}".lstrip()
-            if lines[-1] and len(lines) < _MAX_LINES and self.measure(longer, size, weight) > RIGHT - LEFT:
+            if lines[-1] and len(lines) < _MAX_LINES and self.measure(longer, size, weight) > room:
                 lines.append(word)
             else:
                 lines[-1] = longer
-        for line in lines:
+        return lines
+
+    def paragraph(self, text: str, size: float, weight: str = "normal", color: str = INK) -> None:
+        for line in self.wrap(text, size, RIGHT - LEFT, weight):
             self.text(LEFT, self.advance(size / 52), line, size, RIGHT - LEFT, weight, color=color)
 
-    def box(self, x: float, y: float, width: float, height: float, look: Look, border: float = 0) -> None:
+    def box(self, x: float, y: float, width: float, height: float, look: Look) -> None:
         """`y` is its middle."""
-        style = {"facecolor": look.colour, "hatch": look.hatch, "edgecolor": look.ink if look.hatch else "white"}
-        self.page.add_patch(Rectangle((x, y - height / 2), width, height, linewidth=border, **style))
+        corner = (x, y - height / 2)
+        self.page.add_patch(Rectangle(corner, width, height, fc=look.colour, ec=look.ink, hatch=look.hatch, lw=0))
 
     def rule(self) -> None:
         self.page.plot([LEFT, RIGHT], [self.y, self.y], color=RULE, linewidth=0.8)

@@ -9,7 +9,7 @@ _FATES = {
     "named": _GOOD,
     "caught": Look("#56b4e9", sign="✓", ink=INK),
     "missed": _BAD,
-    "not fired": Look(PALE, ink=MUTED),
+    "did not fire": Look(PALE, ink=MUTED),
 }
 _SUPPORT = {
     "pass": _GOOD,
