@@ -35,7 +35,7 @@ def run(
     resume: bool = False,
     progress: bool = False,
 ) -> Result:
-    """What `collective-truth run` does, in processes of its own. Bad input raises UsageError; a verdict never raises."""
+    """What `collective-truth run` does, in processes of its own. Bad input raises UsageError; no verdict raises."""
     flags = Request(
         backends=(backend,) if backend else (),
         device=device,

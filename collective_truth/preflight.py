@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -142,49 +142,44 @@ def _backend_and_device(group: Any, asked: torch.device | str | None) -> tuple[s
 
 
 def _run(checker: Checker, cases: list[Case], with_faults: Callable[[Sequence[str]], Any]) -> dict[str, Any]:
-    rank, findings, doubts, passed = dist.get_rank(), [], [], 0
+    rank, world = dist.get_rank(), len(checker.everyone.ranks)
     seen: list[dict[str, Any]] = []
-    checker.on_finding, refused, nbytes = seen.append, set(), 0
+    mine: dict[str, Any] = {"rank": rank, "findings": [], "doubts": [], "passed": 0, "bytes": 0}
+    checker.on_finding, checked = seen.append, []
     try:
         for case in cases:
             outcome = checker.run(case)
-            passed, nbytes = passed + (outcome.word == "pass"), nbytes + outcome.nbytes
-            refused |= {case} if outcome.word in ("unsupported", "skipped") else set()
-            while seen:
-                found = seen.pop()
-                findings.append(
-                    asdict(
-                        Finding(
-                            "live",
-                            0,
-                            rank,
-                            case.id,
-                            found["kinds"],
-                            found["summary"],
-                            found["wrong"],
-                            found["sources"],
-                            found["parts"],
-                        )
-                    )
-                )
-        world = len(checker.everyone.ranks)
-        control = next((case for case in cases if case not in refused and case.suits_control(world)), CONTROL)
+            mine["passed"] += outcome.word == "pass"
+            mine["bytes"] += outcome.nbytes
+            mine["findings"] += [{**seen.pop(), "case": case.id}] if seen else []
+            checked += [case] if outcome.word in ("pass", "wrong") else []
+        control = next((case for case in checked if case.suits_control(world)), CONTROL)
         checker.functions = with_faults(["first-call@all"])
         checker.run(replace(control, count=CONTROL.count))
         if [found["wrong"] for found in seen] != [1]:
-            doubts.append(f"rank {rank} did not find exactly the one bit that was flipped as a control")
+            mine["doubts"].append(f"rank {rank} did not find exactly the one bit that was flipped as a control")
     except Exception as error:  # the other ranks must hear of it, to end alike
-        doubts.append(f"rank {rank}: {type(error).__name__}: {error}")
-    return {"findings": findings, "doubts": doubts, "passed": passed, "bytes": nbytes}
+        mine["doubts"].append(f"rank {rank}: {type(error).__name__}: {error}")
+    return mine
 
 
 def _merge(texts: list[str]) -> Check:
     parts = [json.loads(text) for text in texts]
-    findings = [
-        Finding(**{name: tuple(value) if isinstance(value, list) else value for name, value in finding.items()})
+    findings = (
+        Finding(
+            "live",
+            0,
+            part["rank"],
+            f["case"],
+            tuple(f["kinds"]),
+            f["summary"],
+            f["wrong"],
+            tuple(f["sources"]),
+            tuple(f["parts"]),
+        )
         for part in parts
-        for finding in part["findings"]
-    ]
+        for f in part["findings"]
+    )
     doubts = [doubt for part in parts for doubt in part["doubts"]]
     if not any(part["bytes"] for part in parts):
         doubts.append("nothing was checked")

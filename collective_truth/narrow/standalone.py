@@ -18,7 +18,7 @@ from collective_truth.oracle.blueprint import Blueprint, Region, TensorPlace
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import ALL, Call
-from collective_truth.plan.dtypes import PREMUL_SCALE
+from collective_truth.plan.dtypes import DTYPES, PREMUL_SCALE
 from collective_truth.plan.model import Arm
 
 _START_SECONDS = 30
@@ -47,8 +47,10 @@ class _Text:
 
 
 def _content(case: Case, regions: list[Region], before: bool) -> str:
+    """The script's expression for what these slots hold before the call, or must hold after it."""
+
     def one(region: Region) -> str:
-        piece, size = region.piece, region.before.nbytes // Truth("", case, 1).elements.itemsize
+        piece, size = region.piece, region.before.nbytes // DTYPES[case.dtype].itemsize
         to = "" if piece is None or piece.destination == ALL else f", to={piece.destination}"
         mine = f"data(rank, {size}{to})"
         if before and region.role == "output":
@@ -67,7 +69,8 @@ def _content(case: Case, regions: list[Region], before: bool) -> str:
 def _steps(case: Case, me: int, members: range) -> Iterator[str]:
     """One rank's lines for one case."""
     blueprint = Blueprint(Truth("script", case, len(members)), me)
-    itemsize, names, checks = blueprint.truth.elements.itemsize, {}, []
+    itemsize, checks = blueprint.truth.elements.itemsize, []
+    names: dict[int, str] = {}
     places = {id(place): place for place in (*blueprint.inputs, *blueprint.outputs)}
     for place in sorted(places.values(), key=lambda place: -place.shape[0] if case.in_place else 0):
         name = f"{'y' if any(place is output for output in blueprint.outputs) else 'x'}{len(names)}"
@@ -76,7 +79,8 @@ def _steps(case: Case, me: int, members: range) -> Iterator[str]:
         else:
             regions = _regions_of(blueprint, place, itemsize)
             view = f", {place.shape}, {place.strides}" if case.layout else ""
-            yield f"{name} = tensor({_content(case, regions, True)}{view}{f', offset={case.offset}' * bool(case.offset)})"
+            view += f", offset={case.offset}" if case.offset else ""
+            yield f"{name} = tensor({_content(case, regions, True)}{view})"
             checks += [f"expect({name}, {_content(case, regions, False)})"] * all(region.after for region in regions)
         names[id(place)] = name
     calls: list[_Text] = []
