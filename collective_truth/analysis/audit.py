@@ -15,10 +15,12 @@ class AuditRow:
 
 
 def fate(row: FaultRow | None) -> str:
-    """A fault that found nothing to damage was not missed."""
+    """A fault that found nothing to damage was not missed; nor was one under which the script broke down."""
     if row is None:
         return "not run"
-    return "caught" if row.caught else "missed" if row.fired else "did not fire"
+    if not row.fired:
+        return "did not fire"
+    return "caught" if row.caught else "no claim" if row.seen else "missed"
 
 
 def audit_rows(script: Result, ours: Result) -> list[AuditRow]:

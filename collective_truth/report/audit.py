@@ -14,7 +14,8 @@ from collective_truth.report.script import script_lines
 
 def _tally(rows: Iterable[FaultRow | None]) -> dict[str, int]:
     fates = Counter(map(fate, rows))
-    return {"fired": fates["caught"] + fates["missed"], "caught": fates["caught"], "missed": fates["missed"]}
+    fired = fates.total() - fates["did not fire"] - fates["not run"]
+    return {"fired": fired, "caught": fates["caught"], "missed": fates["missed"]}
 
 
 def _cell(row: FaultRow | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from collective_truth.errors import UsageError
 from collective_truth.evidence import schema
@@ -32,8 +33,8 @@ def identify(name: str, content: bytes, md5: str | None = None, **stated: str | 
         raise UsageError(f"the script does not match --md5: {how}")
     pin = Pin.of(name, content)
     pin = next((replace(known, name=name) for known in PINS.values() if known.sha256 == pin.sha256), pin)
-    pin = Pin(**asdict(pin) | {field: value for field, value in stated.items() if value is not None})
-    return _verified(Script(pin, content), "the script")
+    changes: dict[str, Any] = {field: value for field, value in stated.items() if value is not None}
+    return _verified(Script(replace(pin, **changes), content), "the script")
 
 
 def keep(script: Script, overwrite: bool = False) -> None:
