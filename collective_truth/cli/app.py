@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import figures, inspect, narrow, run, selftest, upstream
+from collective_truth.cli import bundle, compare, figures, inspect, narrow, run, selftest, upstream
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
@@ -19,6 +19,9 @@ COMMANDS = (
     selftest.selftest,
     inspect.inspect,
     figures.figures,
+    bundle.bundle,
+    compare.env,
+    compare.diff,
 )
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

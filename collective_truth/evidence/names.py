@@ -1,0 +1,93 @@
+"""Replaces host names, user names, home folders and addresses in text, each always by the same alias.
+
+A name is replaced wherever it stands as a word. But a host may be called `gloo`, and the user is often `root`: a name
+that is also an ordinary word of the evidence is replaced only where its surroundings say that it is a name.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from collective_truth.backends.log_text import FRAME
+from collective_truth.evidence.addresses import replace_addresses
+
+HOME = re.compile(r"(?<![\w.>])(?:/[\w.-]{1,64}){0,4}?/(?:home\d?|homes|[Uu]sers)/(\w[\w.-]{0,63})(?<!\.)")
+"""Captures the user."""
+
+# Words of the libraries' logs, of stacks, of plans and of the aliases, which a machine or an account may be named too.
+_ORDINARY = re.compile(
+    r"root|user|admin|test|host|localhost|node|master|worker|server|client|main|default|baseline|home|of|ip|mac|uuid"
+    r"|loopback|ubuntu|debian|linux|docker|python|torch|lib|dev|gpu|cpu|cuda|hip|rocm|amd|nvidia|nccl|rccl|flagcx|gloo"
+    r"|lo|net|network|socket|p2p|shm|ib|ring|tree|algo|proto|channels?|coll|comm|via|version|git|info|warn|bytes|setup"
+    r"|rank|peer|cluster|plan|all|by|to|pass|fail|wrong|hang|error|correct|finding|[\W\d]+|.",
+    re.IGNORECASE,
+)
+_DOMAIN = r"(?:(?:\.[a-z][a-z0-9-]{0,62}){2,8}|\.(?:localdomain|local|internal|lan|cluster|com|org|net|edu))"
+_BEFORE = {
+    "host": re.compile(r"(?:@|://|(?:host|node|addr|name|endpoint)\w*[\"']? ?[=:] ?[\"']?|host(?:name)? )$", re.I),
+    "user": re.compile(
+        r"(?:~|-of-|torchinductor_|/(?:scratch|data|work|tmp|u)/|(?:user|logname)\w*[\"']? ?[=:] ?[\"']?)$", re.I
+    ),
+}
+_AFTER = {"host": re.compile(r"\]?:\d{2,5}\b(?!\.\d)"), "user": re.compile(r"@[A-Za-z<]")}
+_ESCAPE = re.compile(r"(?:\\[nt]|\x1b\[[\d;]*m)$")
+
+
+class Names:
+    def __init__(
+        self, names: Iterable[tuple[str, str]], homes: Collection[str] = (), vocabulary: Collection[str] = ()
+    ) -> None:
+        """`names` are (kind, name), where the kind is host, user, or `name` for one to hide come what may."""
+        self.aliases: dict[str, dict[str, str]] = defaultdict(dict)
+        """Kind -> original -> alias."""
+        self._vocabulary = vocabulary
+        self._meanings: dict[str, dict[str, str]] = defaultdict(dict)
+        for kind, name in names:
+            alias = self._meanings[name].get(kind) or self._alias(kind, name)
+            # The libraries cut a host's name at its first dot.
+            for spelling in filter(None, (name, name.partition(".")[0] if kind == "host" else None)):
+                self._meanings[spelling].setdefault(kind, alias)
+        self._names = re.compile(f"({_any_of(self._meanings)})({_DOMAIN}?)(?![0-9A-Za-z])")
+        self._homes = re.compile(rf"(?<![\w.>])(?:{_any_of(homes)})(?![\w-]|\.\w)")
+
+    def __call__(self, text: str) -> str:
+        text = self._homes.sub("<home>", text)
+        text = HOME.sub(lambda match: f"<home-of-{self._alias('user', match[1])}>", text)
+        text = replace_addresses(text, lambda kind, address: f"<{self._alias(kind, address)}>")
+        return self._names.sub(self._replace, text)
+
+    def exactly(self, kind: str, name: str) -> str:
+        """For a field that holds nothing but a name."""
+        return self._meanings.get(name, {}).get(kind) or self(name)
+
+    def is_ordinary(self, name: str) -> bool:
+        return name in self._vocabulary or bool(_ORDINARY.fullmatch(name))
+
+    def _alias(self, kind: str, original: str) -> str:
+        known = self.aliases[kind]
+        return known.setdefault(original, f"{kind}-{len(known) + 1}")
+
+    def _replace(self, match: re.Match[str]) -> str:
+        name, domain, text = match[1], match[2], match.string
+        meanings, before = self._meanings[name], text[max(0, match.start() - 24) : match.start()]
+        if "host" in meanings and FRAME.match(text, match.end()):
+            return meanings["host"]  # even in mid-word: ranks print into each other's lines
+        if before[-1:].isalnum() and not _ESCAPE.search(before):
+            return match[0]
+        kind = _kind_in_context(meanings, before, match) if re.search(r"[^\W\d]", name) else None
+        in_identifier = len(name) < 4 and "_" in (before[-1:], text[match.end() : match.end() + 1])
+        if not kind and "name" not in meanings and (in_identifier or self.is_ordinary(name)):
+            return match[0]
+        kind = kind or next(iter(meanings))
+        return meanings[kind] + ("" if kind == "host" else domain)
+
+
+def _kind_in_context(kinds: Iterable[str], before: str, match: re.Match[str]) -> str | None:
+    for kind in kinds:
+        if kind in _BEFORE and (_BEFORE[kind].search(before) or _AFTER[kind].match(match.string, match.end())):
+            return kind
+    return None
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(filter(None, words), key=len, reverse=True))) or "(?!)"
