@@ -230,9 +230,25 @@ def test_a_pair_must_be_alike(project, change, why, counts_only):
     assert project.check("<!--= pair clean other counts=any -->")[0] == (0 if counts_only else 1)
 
 
-def test_a_like_pair_passes(project):
-    project.variant(lambda header: None)
+def test_a_like_pair_passes_unless_one_inherited_a_setting(project):
+    folder = project.variant(lambda header: None)
     project.passes("<!--= pair clean other -->")
+    journal = folder / "run.jsonl"
+    journal.write_text(journal.read_text().replace('"fingerprint":{', '"fingerprint":{"env.NCCL_ALGO":"Tree",'))
+    seal(folder)
+    project.fails(None, "inherited env.NCCL_ALGO: unset against Tree")
+
+
+def test_a_real_scripts_run_pairs_with_ours(project):
+    (project.root / "theirs.py").write_text("print('ALL CORRECT')")
+    command("upstream", "add", "theirs.py", "--name", "theirs", cwd=project.root)
+    run = ["--backend", "gloo", "--repeats", 1, "--inject", "bitflip@1", "--out", "logs/script"]
+    command("upstream", "run", "theirs", *run, cwd=project.root)
+    page = "<!--= figure verdicts script injected/flip counts=any -->\n![](figures/a.png)\n<!--/-->\n"
+    project.passes(page, "--write")
+    (project.logs / "script/script.py").unlink()  # as in a fresh clone
+    project.passes(page + "It passed <!--= script pass -->1<!--/--> time.")
+    project.fails(page + "It checked <!--= script cases -->1<!--/--> case.", "has no cases")
 
 
 def test_the_script_checks_a_users_own_pages(project):

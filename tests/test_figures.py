@@ -74,15 +74,15 @@ def test_the_corruption_map_shows_the_flipped_element(corrupt_run):
         assert (panel["slots"], mark["rank"], mark["kind"], mark["stop"] - mark["start"]) == (2, 1, "flipped-bits", 1)
 
 
-@pytest.mark.parametrize(("world", "cell"), [(8, [5, 7, 3]), (512, [1, 1, 3])])
+@pytest.mark.parametrize(("world", "cell"), [(8, [5, 7, 3]), (512, [0, 0, 3])])
 def test_one_bad_link_is_visible_at_any_size(corrupt_run, world, cell):
     run = load(corrupt_run)
     run = replace(run, plan=replace(run.plan, nproc=world), suspects=Suspects(edges={(5, 7): 3}))
     plot = plot_of("links", [run])
     assert plot.data["cells"] == [cell]
     image = Image.open(io.BytesIO(render(plot))).convert("RGB")
-    left_half = image.crop((0, 0, image.width * 3 // 4, image.height))  # without the colour scale
-    assert sum(count for count, (red, _, blue) in left_half.getcolors() if red > blue + 80) >= 25
+    heat_map = image.crop((0, 0, image.width * 3 // 4, image.height))  # without the colour scale
+    assert sum(count for count, (red, _, blue) in heat_map.getcolors() if red > blue + 80) >= 100
 
 
 def test_among_many_arms_the_wrong_one_is_drawn(clean_run, corrupt_run):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -64,9 +65,12 @@ def _only_groups(folder: Path) -> bool:
 
 
 def _script_copy(folder: Path) -> list[str]:
-    """Somebody else's script is not published with its run, so the header's hash stands in for the seal."""
-    try:
+    """Somebody else's script is kept out of git, and so out of the seal. The header's hash vouches for it."""
+    allowed = []
+    with suppress(OSError, ValueError, KeyError, TypeError):
         expected = json.loads((folder / HEADER).read_bytes())["script"]["sha256"]
-        return [COPY] if sha256((folder / COPY).read_bytes()).hexdigest() == expected else []
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
+        if (ignore := folder / ".gitignore").is_file() and ignore.read_text("utf-8").strip("/\n") == COPY:
+            allowed.append(ignore.name)
+        if sha256((folder / COPY).read_bytes()).hexdigest() == expected:
+            allowed.append(COPY)
+    return allowed

@@ -20,7 +20,7 @@ from collective_truth.report.run import headline
 
 _MAX_ARMS = 24
 _MAX_PANELS = 4
-_MAX_SIDE = 128
+_MAX_SIDE = 64
 """Cells along a heat map's side. With more, a single bad link would be too small to see."""
 _MAX_FAULT_RANKS = 8
 _MAX_FACTS = 24
