@@ -124,6 +124,8 @@ def _listed(texts: Iterable[str]) -> str:
 
 
 def _cells(result: Result) -> Iterator[tuple[tuple[str, str, str], str]]:
+    if "script" in result.header:  # which calls a script made is not recorded
+        return
     for (call, op), row in support_matrix(result).items():
         yield from (((call, op, dtype), outcome) for dtype, outcome in row.items())
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from collective_truth.backends.log_text import FRAME
 from collective_truth.evidence.addresses import replace_addresses
 
-HOME = re.compile(r"(?<![\w.>])(?:/[\w.-]{1,64}){0,4}?/(?:home\d?|homes|[Uu]sers)/(\w[\w.-]{0,63})(?<!\.)")
+HOME = re.compile(r"(?:/[\w.-]{1,64}){0,4}?/(?:home\d?|homes|[Uu]sers)/(\w[\w.-]{0,63})(?<!\.)")
 """Captures the user."""
 
 # Words of the libraries' logs, of stacks, of plans and of the aliases, which a machine or an account may be named too.
