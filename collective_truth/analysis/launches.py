@@ -1,6 +1,6 @@
 """One launch, as all its ranks recorded it. A pass needs positive evidence from every one of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from collective_truth.analysis.result import Break, Finding, Firing
@@ -10,6 +10,8 @@ from collective_truth.evidence.reader import Evidence, RankLaunch
 from collective_truth.evidence.spans import from_mask, to_mask
 from collective_truth.oracle.kinds import KINDS
 from collective_truth.plan.cases import parse_case
+
+_ROLES = ("trial", "control", "stage")
 
 
 @dataclass
@@ -155,14 +157,28 @@ def _failed_first(ends: dict[int, Record]) -> list[int]:
     return died or not_peer or list(failed) or list(ends)
 
 
+def _without_extras(part: RankLaunch) -> RankLaunch:
+    """A control's or a stage's records name their role, and never count against a trial."""
+    if not any(record and "role" in record for record in (part.verdict, part.end, *part.finding)):
+        return part
+    verdict, end = (None if record and "role" in record else record for record in (part.verdict, part.end))
+    return replace(part, verdict=verdict, end=end, finding=[record for record in part.finding if "role" not in record])
+
+
 def launch_views(evidence: Evidence, problems: list[str]) -> list[LaunchView]:
     plan, views = evidence.plan, []
+    arms = {arm.name for arm in plan.arms}
     for name, parts in evidence.launches.items():
-        start = next((part.start for part in parts.values() if part.start), None)
+        starts = (part.start for part in parts.values() if part.start)
+        start = next((start for start in starts if start["role"] in _ROLES and start["arm"] in arms), None)
         if start is None:
             problems.append(f"launch {name} has lost its start records")
             # It belongs to no known trial, but a wrong result in it must still count.
             start = {"role": "orphan", "arm": plan.arms[0].name, "trial": -1, "attempt": 0, "members": []}
+        if start["role"] in ("trial", "orphan"):
+            parts = {rank: _without_extras(part) for rank, part in parts.items()}
         members = from_mask(to_mask(start["members"], plan.nproc))
-        views.append(LaunchView(name, start, members, parts, len(start.get("cases", plan.cases))))
+        views.append(view := LaunchView(name, start, members, parts, len(start.get("cases", plan.cases))))
+        if start["role"] == "control" and view.outcome == "finished":
+            problems += [f"the control: {gap}" for gap in view.gaps()[:1]]
     return views

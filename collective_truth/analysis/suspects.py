@@ -1,6 +1,6 @@
 """Who is at fault. A bad sender makes every receiver report, so findings are laid out by sender and receiver."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from collective_truth.analysis.launches import LaunchView
@@ -19,19 +19,30 @@ def edges_of(findings: Iterable[Finding]) -> Counter[Edge]:
 def fewest_causes(edges: Iterable[Edge]) -> list[Blame]:
     """Greedily, the senders and receivers that each explain several bad edges; the edges left are links."""
     edges = set(edges)
-    left = {edge for edge in edges if edge[0] != edge[1]}
+    explains: dict[Blame, set[Edge]] = defaultdict(set)
+    for sender, receiver in sorted(edges):
+        if sender != receiver:
+            explains[sender, None].add((sender, receiver))
+            explains[None, receiver].add((sender, receiver))
     causes: list[Blame] = []
-    while left:
-        counts: Counter[Blame] = Counter(blame for s, r in left for blame in ((s, None), (None, r)))
-        (sender, receiver), explained = counts.most_common(1)[0]
-        if explained < 2:
-            break
-        causes.append((sender, receiver))
-        left = {edge for edge in left if edge[0] != sender and edge[1] != receiver}
-    causes += sorted(left)
+    while explains and len(explains[cause := max(explains, key=lambda blame: len(explains[blame]))]) > 1:
+        causes.append(cause)
+        for sender, receiver in list(explains[cause]):
+            explains[sender, None].remove((sender, receiver))
+            explains[None, receiver].remove((sender, receiver))
+    causes += sorted({edge for left in explains.values() for edge in left})
     named = {rank for cause in causes for rank in cause}
     # A rank's own slot crosses no link.
     return causes + [(None, rank) for rank, same in sorted(edges) if rank == same and rank not in named]
+
+
+def likeliest_link(edges: Iterable[Edge]) -> list[Edge]:
+    """In a ring, the rank before a bad link has its slot damaged for all, and the rank after it gets all damaged."""
+    crossing = [edge for edge in edges if edge[0] != edge[1]]
+    if not crossing:
+        return []
+    sender, receiver = (Counter(ranks).most_common(1)[0][0] for ranks in zip(*crossing, strict=True))
+    return [(sender, receiver)] if sender != receiver else []
 
 
 def find_suspects(
@@ -53,7 +64,8 @@ def find_suspects(
     notes = _node_notes(stages, nodes)
     implicated = {sender if receiver is None else receiver for sender, receiver in causes}
     if len(implicated) > world // 2 or len(causes) > world:
-        notes.append("The damage is widespread: no few ranks or links explain it, which points to the software.")
+        cause = "points to the software" + ("" if in_pairs else ", or to a link whose damage others pass on")
+        notes.append(f"The damage is widespread: no few ranks or links explain it, which {cause}.")
         return Suspects(edges=dict(counted), notes=tuple(notes))
     if pairs and not in_pairs:
         notes.append("Groups of two did not show the fault, so the suspects rest on the full group alone.")

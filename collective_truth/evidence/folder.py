@@ -39,17 +39,32 @@ def new_header(plan: Plan, **more: Any) -> Record:
 
 
 def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or not all(map(_left_by_claim, folder.iterdir()))):
         hint = " To finish that run, add --resume" if (folder / HEADER).exists() else ""
         raise UsageError(f"{folder} already exists and is not empty; it is never overwritten.{hint}")
+
+
+def _left_by_claim(path: Path) -> bool:
+    """By one that is under way, or was killed before the header was in place."""
+    return path.name.startswith(f".{HEADER}.") or (path.name == RANKS and path.is_dir() and not any(path.iterdir()))
+
+
+def join(folder: Path, header: Record) -> None:
+    """Claim a node's folder, unless it holds anything but this run."""
+    try:
+        require_unused(folder)
+    except UsageError:
+        if not (folder / HEADER).exists():
+            raise
+    claim(folder, header)
 
 
 def claim(folder: Path, header: Record) -> None:
     """Make `folder` this run's, or refuse if it is another's. Any number of ranks may race here."""
     path = folder / HEADER
     try:
-        (folder / RANKS).mkdir(parents=True, exist_ok=True)
         if not path.exists():
+            (folder / RANKS).mkdir(parents=True, exist_ok=True)
             # The link is all or nothing, and fails if another run got there first.
             draft = folder / f".{HEADER}.{secrets.token_hex(8)}"
             try:

@@ -107,23 +107,33 @@ def _records(copies: list[tuple[Source, str]], problems: list[str]) -> Iterator[
     seen: set[bytes] = set()
     for source, name in copies:
         here: set[bytes] = set()
-        torn = None
+        torn: dict[int, bytes] = {}
         for number, line in enumerate(source.read(name).split(b"\n"), 1):
             if not line.strip():
                 continue
-            record = _parse(line)
-            # A kill may cut a line short. Resuming redoes what it belonged to, unless it was a finding.
-            if torn and not (record and record["type"] in ("opened", "session") and b'"finding"' not in torn[1]):
-                problems.append(f"{name}:{torn[0]} is truncated or damaged")
-            torn = None if record else (number, line)
-            if record and line in here:
+            if (record := _parse(line)) is None:
+                torn[number] = line
+                continue
+            if torn:
+                problems += _damaged(name, [at for at, stump in torn.items() if not _made_good(stump, line, record)])
+                torn.clear()
+            if line in here:
                 problems.append(f"{name}:{number} is a duplicated record")
-            elif record and line not in seen:
+            elif line not in seen:
                 yield record, name
             here.add(line)
-        if torn:
-            problems.append(f"{name}:{torn[0]} is truncated or damaged")
+        problems += _damaged(name, list(torn))
         seen |= here
+
+
+def _damaged(name: str, numbers: list[int]) -> list[str]:
+    return [f"{name}:{number} is truncated or damaged" for number in numbers[:1]]
+
+
+def _made_good(stump: bytes, next_line: bytes, next_record: Record) -> bool:
+    """A kill may cut a line short. Resuming copies it again, or redoes what it belonged to; a finding it cannot."""
+    resumed = next_record["type"] in ("opened", "session") and next_record["session"] > 0
+    return next_line.startswith(stump) or (resumed and b'"finding"' not in stump)
 
 
 def _parse(line: bytes) -> Record | None:
@@ -141,8 +151,8 @@ def _read_rank(evidence: Evidence, rank: int, copies: list[tuple[Source, str]]) 
         if kind == "opened":
             opened = True
             if (record["run"], record["rank"]) != (evidence.header["run"], rank) or rank >= evidence.plan.nproc:
+                # Read on: it may be this line alone that is damaged, and a wrong result below it must still count.
                 evidence.problems.append(f"{name} belongs to another rank or run")
-                return
             if rank == 0:
                 evidence.variables = record["variables"]
         elif kind not in RankLaunch.__slots__:

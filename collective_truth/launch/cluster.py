@@ -83,6 +83,8 @@ class Cluster:
 
     def require_agreement(self) -> None:
         hellos = [member.hello for member in self.members]
+        if not hellos:
+            raise Interrupted("no rank reported")
         world = hellos[0]["world"]
         for key, what in (("version", "version"), ("world", "world size"), ("seed", "seed"), ("request", "plan")):
             if odd := next((hello for hello in hellos if hello.get(key) != hellos[0].get(key)), None):
@@ -110,7 +112,14 @@ class Cluster:
             for connection in cast(list[Connection], ready):
                 rank, answer = waiting[connection], receive(connection)
                 if answer is None:
-                    raise self._lost(self._unreachable(rank, waiting), "the connection broke")
+                    lost = {rank}
+                    time.sleep(0.2)  # a lost node's other ranks go within a moment of the first
+                    for other in cast(list[Connection], wait(list(waiting), 0)):
+                        if (answer := receive(other)) is None:
+                            lost.add(waiting[other])
+                        else:
+                            yield waiting[other], answer
+                    raise self._lost(sorted(lost), "the connection broke")
                 yield rank, answer
                 if "leaving" in answer:
                     raise Interrupted(answer["leaving"])
@@ -118,12 +127,6 @@ class Cluster:
                     del waiting[connection]
                 if deadline is None and patience is not None:
                     deadline = time.monotonic() + patience
-
-    def _unreachable(self, first: int, waiting: Mapping[Connection, int]) -> list[int]:
-        """A lost node's other ranks go within a moment of the first."""
-        time.sleep(0.2)
-        ready = cast(list[Connection], wait(list(waiting), 0))
-        return sorted({first, *(waiting[connection] for connection in ready if receive(connection) is None)})
 
     def _lost(self, ranks: list[int], how: str) -> Interrupted:
         here, nodes = self.members[0].node_name, dict.fromkeys(self.members[rank].node_name for rank in ranks)
@@ -139,16 +142,21 @@ class Cluster:
         for member in self.members:
             send(member.connection, {"do": "exit", "code": code})
 
-    def hang_up(self) -> None:
+    def hang_up(self) -> list[tuple[int, Message]]:
         """End the run in mid-trial, and wait for what the ranks still have to write."""
         self.dismiss(EXIT_INCOMPLETE)
-        self.await_departure(10)
+        return self.await_departure(10)
 
-    def await_departure(self, seconds: float) -> None:
-        """A supervisor hangs up only after it has written its last record."""
-        deadline = time.monotonic() + seconds
-        present = [member.connection for member in self.members if not member.connection.closed]
-        while present and (ready := wait(present, max(0.0, deadline - time.monotonic()))):
-            present = [c for c in present if c not in ready or receive(c) is not None]
+    def await_departure(self, seconds: float) -> list[tuple[int, Message]]:
+        """A supervisor hangs up only after it has written its last record. Returns what each still said."""
+        deadline, last_words = time.monotonic() + seconds, []
+        present = {member.connection: rank for rank, member in enumerate(self.members) if not member.connection.closed}
+        while present and (ready := wait(list(present), max(0.0, deadline - time.monotonic()))):
+            for connection in cast(list[Connection], ready):
+                if (message := receive(connection)) is None:
+                    del present[connection]
+                else:
+                    last_words.append((present[connection], message))
         for member in self.members:
             member.connection.close()
+        return last_words

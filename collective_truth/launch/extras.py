@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from collective_truth.analysis.result import Result
+from collective_truth.analysis.suspects import likeliest_link
 from collective_truth.evidence.spans import from_mask
 from collective_truth.launch.session import Launch, Session
 from collective_truth.plan.cases import Case, parse_case
@@ -42,16 +43,22 @@ def run_stages(session: Session, result: Result) -> None:
     failing = replace(failing, root=0) if failing.root else failing
     # In an all_gather every slot has one sender and one receiver.
     cases = list(dict.fromkeys([failing.id, replace(_DEFAULT_CASE, count=max(failing.count, 1)).id]))
-    nodes = [node["ranks"] for node in result.nodes]
-    suspected = [(s.sender, s.receiver) for s in result.suspects.named if None not in (s.sender, s.receiver)]
-    rounds = [nodes] if len(nodes) > 1 else []
-    for groups in [*rounds, *pair_rounds(session.plan.nproc, suspected), [session.everyone]]:  # type: ignore[arg-type]
+    for groups in stage_rounds(result):
         launches = [
             Launch("stage", arm.name, finding.trial, group, usable, arm.inject, cases=cases)
             for group in groups
             if (usable := [n for n, case in enumerate(cases) if not parse_case(case).obstacle(len(group))])
         ]
         session.launch(launches, [arm.name] * 2)
+
+
+def stage_rounds(result: Result) -> Iterator[list[Sequence[int]]]:
+    """The groups of one round have no rank in common, and run at once."""
+    if len(result.nodes) > 1:
+        yield [node["ranks"] for node in result.nodes]
+    links = [(s.sender, s.receiver) for s in result.suspects.named if s.sender is not None and s.receiver is not None]
+    yield from pair_rounds(result.plan.nproc, [*likeliest_link(result.suspects.edges), *links])
+    yield [range(result.plan.nproc)]
 
 
 def pair_rounds(world: int, first: Sequence[tuple[int, int]]) -> Iterator[list[Sequence[int]]]:

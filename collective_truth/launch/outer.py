@@ -11,14 +11,18 @@ from datetime import timedelta
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from collective_truth.errors import UsageError
-from collective_truth.launch.cluster import EXIT_INCOMPLETE, JOIN_SECONDS, Cluster, Hub
+from collective_truth.launch.cluster import EXIT_INCOMPLETE, JOIN_SECONDS, Cluster, Hub, Member
 from collective_truth.launch.stores import file_store, tcp_store
 from collective_truth.launch.supervisor import Place, Supervisor
 from collective_truth.plan.model import DEFAULT_TIMEOUT
 from collective_truth.plan.request import Request
 from collective_truth.version import __version__
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 
 def outer_place() -> Place | None:
@@ -56,40 +60,52 @@ def _reachable_address() -> str:
     return master if address.startswith("127.") or address == "::1" else address
 
 
+def _launcher_store(place: Place) -> "TCPStore":
+    """Not through `env://`, which would wait in silence for ranks that disagree on the world size."""
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    from torch.distributed import TCPStore
+
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        return TCPStore(host, port, is_master=serves, timeout=timedelta(seconds=JOIN_SECONDS), wait_for_workers=False)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"rank {place.rank} cannot use MASTER_ADDR:MASTER_PORT, {host}:{port}: {reason}") from None
+
+
 def take_part(place: Place, request: Request, out: Path | None, conduct: Callable[[Cluster], int]) -> int:
     """Returns the exit code, the same on every rank, once all records are written and the verdict is printed."""
     if "MASTER_PORT" not in os.environ or "MASTER_ADDR" not in os.environ:
         _name_slurm_master()
-    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from torch.distributed import rendezvous
-
-    store, *_ = next(rendezvous("env://", place.rank, place.world, timeout=timedelta(seconds=JOIN_SECONDS)))
+    store = _launcher_store(place)
     key = f"collective-truth/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/hub"
     patience = max(10.0, request.timeout or DEFAULT_TIMEOUT)
-    conductor = None
+    conductor, left = None, threading.Event()
     if place.rank == 0:
         single_node = place.local_ranks == place.world
         hub, address = Hub("127.0.0.1" if single_node else ""), "127.0.0.1" if single_node else _reachable_address()
         store.set(key, json.dumps([address, hub.port, hub.token]))
-        arguments = (hub, place.world, None if single_node else address, patience, conduct)
-        conductor = threading.Thread(target=_conduct, args=arguments)
+        gather = partial(hub.gather, place.world, patience, lambda: not left.is_set())
+        conductor = threading.Thread(target=_conduct, args=(gather, None if single_node else address, conduct))
         conductor.start()
-    address, port, token = json.loads(store.get(key))
-    asked = sha256(repr(request).encode()).hexdigest()
-    hello = {"token": token, "version": __version__, "seed": request.seed, "request": asked}
     try:
+        address, port, token = json.loads(store.get(key))
+        asked = sha256(repr(request).encode()).hexdigest()
+        hello = {"token": token, "version": __version__, "seed": request.seed, "request": asked}
         return Supervisor(place, out).serve((address, port), hello, patience)
     except OSError as error:
-        raise UsageError(f"rank {place.rank} cannot reach rank 0 at {address}:{port}: {error}") from None
+        raise UsageError(f"rank {place.rank} cannot reach rank 0 on {os.environ['MASTER_ADDR']}: {error}") from None
     finally:
+        left.set()
         if conductor:
             conductor.join()
 
 
-def _conduct(hub: Hub, world: int, address: str | None, patience: float, conduct: Callable[[Cluster], int]) -> None:
+def _conduct(gather: Callable[[], list[Member]], address: str | None, conduct: Callable[[Cluster], int]) -> None:
     with tempfile.TemporaryDirectory(prefix="collective-truth-") as scratch:
         stores = partial(tcp_store, address) if address else partial(file_store, scratch)
-        cluster, code = Cluster(hub.gather(world, patience), stores), EXIT_INCOMPLETE
+        cluster, code = Cluster(gather(), stores), EXIT_INCOMPLETE
         try:
             code = conduct(cluster)
         finally:

@@ -49,10 +49,18 @@ class LaunchRecorder:
     """Findings and firings are written as they come. Other cases are summed up as spans, to keep records small."""
 
     def __init__(
-        self, files: RankFiles, launch: str, numbers: Sequence[int], cases: Sequence[str], hashes: bool
+        self,
+        files: RankFiles,
+        launch: str,
+        numbers: Sequence[int],
+        cases: Sequence[str],
+        hashes: bool,
+        role: str = "trial",
     ) -> None:
         """`numbers` are the places of `cases` in the plan. Only one rank on a node `hashes` the libraries."""
         self._files, self._launch, self._numbers, self._cases, self._hashes = files, launch, numbers, cases, hashes
+        # Should its start record be lost, a control's planted damage must not pass for a trial's.
+        self._label = {"launch": launch} if role == "trial" else {"launch": launch, "role": role}
         self._started = time.monotonic()
         self._position: int | None = None
         self._phase = "start"
@@ -71,13 +79,13 @@ class LaunchRecorder:
             self._done(case, event["word"], event["bytes"], event.get("detail"))
         elif kind == "finding":
             self.wrong = True
-            self._files.record(kind, launch=self._launch, case=case, **event)
+            self._files.record(kind, **self._label, case=case, **event)
         elif kind == "fired":
             self._firings += 1
             self._files.record(kind, launch=self._launch, case=case, number=self._firings, **event)
         elif kind == "verdict":
             self.wrong = self.wrong or not event["nonces_agree"]
-            self._files.record(kind, launch=self._launch, **event)
+            self._files.record(kind, **self._label, **event)
         elif kind == "software":
             libraries = {path: library_hash(path) if self._hashes else None for path in event.pop("libraries", ())}
             self._files.record(kind, launch=self._launch, libraries=libraries, **event)
@@ -95,7 +103,7 @@ class LaunchRecorder:
         for stream, text in logs.items():
             if text:
                 self._files.log(self._launch, stream, text)
-        record: dict[str, Any] = {"launch": self._launch, "outcome": ending.outcome, "pass": []}
+        record: dict[str, Any] = {**self._label, "outcome": ending.outcome, "pass": []}
         for (word, reason), numbers in self._outcomes.items():
             if word in ("pass", "wrong"):
                 record[word] = to_spans(numbers)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import Record
+from collective_truth.evidence.folder import HEADER, JOURNAL, RANKS, Record
 from collective_truth.evidence.portable import Portable
 from collective_truth.evidence.reader import read_header
 from collective_truth.evidence.seal import seal_problems
 from collective_truth.evidence.sources import Folder
+from collective_truth.launch.outer import outer_place
 from collective_truth.plan.model import Plan
 from collective_truth.plan.request import Request
 from collective_truth.version import __version__
@@ -42,8 +43,8 @@ def request_for(plan: Plan) -> Request:
 
 def stored_run(folder: Path, request: Request) -> tuple[Record, Plan]:
     """The folder's header and plan. Whatever `request` says must agree with them."""
-    if not folder.is_dir():
-        raise UsageError(f"there is no run to resume in {folder}")
+    if not (folder / HEADER).is_file():
+        raise UsageError(f"there is no run to resume in {folder}. If it ended before it began, leave --resume out")
     source = Folder(folder)
     header, plan = read_header(source)
     plan = with_local_paths(plan)
@@ -51,6 +52,9 @@ def stored_run(folder: Path, request: Request) -> tuple[Record, Plan]:
         raise UsageError(f"cannot resume {folder}: {problems[0]}")
     if "script" in header:
         raise UsageError(f"cannot resume {folder}: it is the run of an upstream script")
+    if JOURNAL not in source.names and any(name.startswith(f"{RANKS}/") for name in source.names):
+        # Going on here would start the plan again, blind to what the other nodes had found.
+        raise UsageError(f"cannot resume {folder}: it has no {JOURNAL}. Rank 0 needs the folder that was rank 0's")
     if header["version"] != __version__:
         raise UsageError(f"cannot resume {folder}: it was started by version {header['version']}, not {__version__}")
     if changed := _changes(plan, request):
@@ -76,7 +80,8 @@ def _changes(plan: Plan, request: Request) -> list[str]:
         and plan.backend not in {*request.backends, *("rccl" for b in request.backends if b == "nccl")},
         "imports": request.imports and request.imports != plan.imports,
     }
-    said = ("nproc", "device", "cold", "seed", "timeout", "duration")
+    # The user's launcher overrules a plan's nproc, and its own count is checked apart.
+    said = ("device", "cold", "seed", "timeout", "duration", "locate", *(() if outer_place() else ("nproc",)))
     differs |= {name: getattr(request, name) not in (None, getattr(plan, name)) for name in said}
     return [name for name, changed in differs.items() if changed]
 

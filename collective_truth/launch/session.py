@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,9 +99,12 @@ class Session:
 
     def _ask(self, messages: dict[int, Message]) -> Iterator[tuple[int, Message]]:
         for rank, answer in self.cluster.ask(messages, self._patience):
-            for suffix, text in answer.get("files", {}).items():
-                self._receive(rank, suffix, text)
+            self._keep_files(rank, answer)
             yield rank, answer
+
+    def _keep_files(self, rank: int, answer: Message) -> None:
+        for suffix, text in answer.get("files", {}).items():
+            self._receive(rank, suffix, text)
 
     def _receive(self, rank: int, suffix: str, text: str) -> None:
         if (rank, suffix) not in self._received:
@@ -119,6 +122,13 @@ class Session:
     def close_everywhere(self) -> None:
         for _ in self._ask({rank: {"do": "close"} for rank in self.everyone}):
             pass
+
+    def hang_up(self, can_write: bool) -> None:
+        """The trial under way may already have a finding, which a node that never returns would take with it."""
+        last_words = self.cluster.hang_up()
+        with suppress(OSError):
+            for rank, answer in last_words if can_write else ():
+                self._keep_files(rank, answer)
 
     def close(self) -> None:
         for appender in self._received.values():

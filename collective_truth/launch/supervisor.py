@@ -15,7 +15,7 @@ from pathlib import Path
 
 from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import claim, whole_lines
+from collective_truth.evidence.folder import join, whole_lines
 from collective_truth.evidence.portable import Portable
 from collective_truth.evidence.spans import from_spans
 from collective_truth.launch.cluster import EXIT_INCOMPLETE
@@ -124,7 +124,7 @@ class Supervisor:
         self._inherited, self._sharers = inherited_environment(self._backend), message["sharers"]
         folder = self._out or Path(message["folder"])
         try:
-            claim(folder, header)
+            join(folder, header)
         except UsageError as error:
             return {"refusal": str(error)}
         self._files = RankFiles(folder, rank, Portable(str(self._scratch)), message["copied"])
@@ -151,7 +151,8 @@ class Supervisor:
         interpreter = self._pool.take(self._recipe(launch["arm"]), [self._recipe(arm) for arm in message["upcoming"]])
         try:
             self._files.record("start", **launch)
-            recorder = LaunchRecorder(self._files, launch["launch"], numbers, order.cases, self._place.local_rank == 0)
+            hashes = self._place.local_rank == 0
+            recorder = LaunchRecorder(self._files, launch["launch"], numbers, order.cases, hashes, launch["role"])
             ending = Watchdog(interpreter, order, self).watch(recorder.on_event)
             logs = {
                 stream: whole_lines(order.log(stream)) for stream in ("output", *self._backend.debug_file_variables)

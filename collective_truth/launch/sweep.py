@@ -42,18 +42,19 @@ def sweep(
         if sessions:
             require_same_software(sessions[0]["nodes"], stack.nodes(cluster, plan.nproc))
         number = max((entry["session"] + 1 for entry in sessions), default=0)
+        session = Session(cluster, plan, folder, journal, number)
         try:
-            with closing(Session(cluster, plan, folder, journal, number)) as session:
-                session.open(header, stack)
-                _work(session, progress, bool(resumed))
+            session.open(header, stack)
+            _work(session, progress, bool(resumed))
             seal(folder)
         except (Interrupted, KeyboardInterrupt, OSError) as error:
             reason = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
             progress.say(f"stopping: {reason}")
             with suppress(OSError):
                 journal.record("stopped", session=number, reason=reason, lost=getattr(error, "lost", []))
-            cluster.hang_up()
+            session.hang_up(can_write=not isinstance(error, OSError))
         finally:
+            session.close()
             progress.stop()
     return load(folder)
 
@@ -65,10 +66,10 @@ def _work(session: Session, progress: Progress, resumed: bool) -> None:
         return judge(read_runs([session.folder])[0], read_logs=False)
 
     # Read only now that every rank holds its file: a killed run's supervisors may have been writing until then.
-    earlier = [trial for arm in so_far().arms for trial in arm.trials if trial.outcome != "missing"] if resumed else []
-    progress.start(plan, len(earlier))
-    trials, spent = Trials(session, progress), sum(trial.seconds for trial in earlier)
-    trials.run({(trial.arm, trial.number) for trial in earlier}, plan.duration and plan.duration - spent)
+    earlier = so_far().arms if resumed else []
+    trials, spent = Trials(session, progress, earlier), sum(trial.seconds for arm in earlier for trial in arm.trials)
+    progress.start(plan, trials.reached.total() + sum(arm.counts["missing"] for arm in earlier if arm.cut))
+    trials.run(plan.duration and plan.duration - spent)
     result = so_far()
     if not result.controls:
         run_control(session, result)

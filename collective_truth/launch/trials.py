@@ -3,12 +3,14 @@
 import itertools
 import time
 from collections import Counter, deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from collective_truth.analysis.result import ArmResult, Trial
 from collective_truth.evidence.folder import now
 from collective_truth.launch.processes import MAX_AHEAD
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.session import Launch, Session
+from collective_truth.launch.watchdog import STARTING
 from collective_truth.plan.model import Arm, Plan
 
 STRIKES = 3
@@ -21,43 +23,55 @@ def schedule(plan: Plan) -> Iterator[tuple[Arm, int]]:
         yield from ((arm, arm.first_trial + turn) for arm in plan.arms if plan.duration or turn < arm.repeats)
 
 
+def _was_hopeless(trial: Trial) -> bool:
+    return trial.outcome == "hang" or any(broken.phase in STARTING for broken in trial.breaks[:1])
+
+
 class Trials:
-    def __init__(self, session: Session, progress: Progress) -> None:
+    def __init__(self, session: Session, progress: Progress, earlier: Sequence[ArmResult] = ()) -> None:
+        """`earlier` is what other sessions did."""
         self._session, self._plan, self._progress = session, session.plan, progress
         calls = [case.partition("/")[0] for case in self._plan.cases]
         self._collectives = [call.partition(".")[0] for call in calls]
         self._starts = [calls.index(call) for call in dict.fromkeys(calls)]
-        self.reached: Counter[str] = Counter()
+        begun = [trial for arm in earlier for trial in arm.trials]
+        done = [trial for trial in begun if trial.outcome != "missing"]
+        self._begun, self._done = ({(trial.arm, trial.number) for trial in trials} for trials in (begun, done))
+        self._hopeless = Counter(trial.arm for trial in done if _was_hopeless(trial))
+        self._cut = {arm.name for arm in earlier if arm.cut}
+        self.reached = Counter(trial.arm for trial in done)
         """Trials of each arm so far, in any session."""
 
-    def run(self, done: Container[tuple[str, int]], seconds: float | None) -> None:
-        """All but those `done`; in a soak, until `seconds` have passed and every arm has had a turn."""
+    def run(self, seconds: float | None) -> None:
+        """All that are not done; in a soak, until `seconds` have passed and every arm has had a turn."""
         started, pending = time.monotonic(), schedule(self._plan)
         queue: deque[tuple[Arm, int]] = deque()
-        hopeless: dict[str, int] = {arm.name: 0 for arm in self._plan.arms}
-        cut: set[str] = set()
-        while len(cut) < len(self._plan.arms):
+        while len(self._cut) < len(self._plan.arms):
             while len(queue) <= MAX_AHEAD and (turn := next(pending, None)):
-                if (turn[0].name, turn[1]) in done:
-                    self.reached[turn[0].name] += 1
-                elif turn[0].name not in cut:
+                if turn[0].name not in self._cut and (turn[0].name, turn[1]) not in self._done:
                     queue.append(turn)
-            time_up = seconds is not None and time.monotonic() - started > seconds
-            if not queue or (time_up and self.reached[queue[0][0].name]):
+            if not queue:
                 return
             arm, number = queue.popleft()
+            owed = not self.reached[arm.name] or (arm.name, number) in self._begun
+            if seconds is not None and time.monotonic() - started > seconds and not owed:
+                return
+            if self._hopeless[arm.name] == self.reached[arm.name] >= STRIKES:
+                self._cut_short(arm)
+                queue = deque(turn for turn in queue if turn[0] is not arm)
+                continue
             # The control that ends the run most likely uses the first arm.
             upcoming = [*(later.name for later, _ in queue), self._plan.arms[0].name]
-            outcome, failed_early = self._trial(arm, number, upcoming)
+            outcome, hopeless = self._trial(arm, number, upcoming)
             self.reached[arm.name] += 1
+            self._hopeless[arm.name] += hopeless
             self._progress.trial(arm.name, number, outcome)
-            hopeless[arm.name] += failed_early
-            if hopeless[arm.name] == self.reached[arm.name] == STRIKES and (seconds or arm.repeats > STRIKES):
-                reason = f"its first {STRIKES} trials all hung or failed at the start"
-                self._session.journal.record("cut", arm=arm.name, reason=reason)
-                self._progress.cut(arm.name, arm.repeats - STRIKES, reason)
-                cut.add(arm.name)
-                queue = deque(turn for turn in queue if turn[0] is not arm)
+
+    def _cut_short(self, arm: Arm) -> None:
+        reason = f"its first {self.reached[arm.name]} trials all hung or failed at the start"
+        self._session.journal.record("cut", arm=arm.name, reason=reason)
+        self._progress.cut(arm.name, arm.repeats - self.reached[arm.name], reason)
+        self._cut.add(arm.name)
 
     def _trial(self, arm: Arm, number: int, upcoming: Sequence[str]) -> tuple[str, bool]:
         """The outcome, for the progress line only; and whether it hung or never got to a case."""
@@ -70,7 +84,7 @@ class Trials:
             answers = self._session.launch([launch], upcoming).values()
             seen |= {answer["outcome"] for answer in answers} | {"wrong" for answer in answers if answer["wrong"]}
             broken = [answer for answer in answers if answer["outcome"] != "finished"]
-            if any(answer["phase"] in ("start", "import", "init") for answer in broken):
+            if any(answer["phase"] in STARTING for answer in broken):
                 stillborn = attempt == 0
                 break
             positions = [answer["position"] for answer in broken if answer["position"] is not None]

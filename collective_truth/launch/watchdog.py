@@ -15,6 +15,9 @@ from collective_truth.launch.lifetime import describe_exit
 from collective_truth.launch.processes import Interpreter
 from collective_truth.worker.order import EXIT_CLEAN, EXIT_WRONG, Order
 
+STARTING = ("start", "import", "init")
+"""The phases before there is a communicator."""
+
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 0.5
 """Time for every rank to write its stack, or its own error, before any is killed and the others notice."""
@@ -87,7 +90,7 @@ class Watchdog:
 
     @property
     def _limit(self) -> float:
-        started = self.ending.phase not in ("start", "import", "init")
+        started = self.ending.phase not in STARTING
         return self._order.case_timeout if started else self._order.timeout
 
     def _wait(self, catch_up: Callable[[], bool]) -> str | None:
@@ -122,6 +125,8 @@ class Watchdog:
 
     def _conclude(self, intervention: str | None) -> Ending:
         ending, code = self.ending, self._interpreter.exit_code or 0
+        if code == -signal.SIGTERM:
+            time.sleep(_GRACE_SECONDS)  # if a scheduler sent it, ours is on its way
         if self._order.stacks.exists():
             ending.stack = self._order.stacks.read_text(errors="replace")[:20_000]
         if self._finished and intervention is None and code in (EXIT_CLEAN, EXIT_WRONG):
