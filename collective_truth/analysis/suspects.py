@@ -1,7 +1,7 @@
 """Who is at fault. A bad sender makes every receiver report, so findings are laid out by sender and receiver."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from collective_truth.analysis.launches import LaunchView
 from collective_truth.analysis.result import Finding, Suspect, Suspects
@@ -69,11 +69,7 @@ def find_suspects(
         return Suspects(edges=dict(counted), notes=tuple(notes))
     if pairs and not in_pairs:
         notes.append("Groups of two did not show the fault, so the suspects rest on the full group alone.")
-    seats = {
-        rank: (node["name"], index)
-        for node in nodes
-        for rank, index in zip(node["ranks"], node["devices"], strict=False)
-    }
+    seats = dict(_seats(nodes))
     return Suspects(tuple(_describe(cause, seats) for cause in causes), bool(in_pairs), dict(counted), tuple(notes))
 
 
@@ -86,7 +82,15 @@ def _node_notes(stages: Sequence[LaunchView], nodes: list[Record]) -> list[str]:
     ]
 
 
-def _describe(cause: Blame, seats: dict[int, tuple[str, int]]) -> Suspect:
+def _seats(nodes: list[Record]) -> Iterator[tuple[int, tuple[str, str]]]:
+    """Each rank, with its node and its device."""
+    for node in nodes:
+        buses = dict(enumerate(node["buses"])) if isinstance(node.get("buses"), list) else {}
+        for at, (rank, index) in enumerate(zip(node["ranks"], node["devices"], strict=False)):
+            yield rank, (node["name"], f"{index} at PCI {buses[at]}" if buses.get(at) else str(index))
+
+
+def _describe(cause: Blame, seats: dict[int, tuple[str, str]]) -> Suspect:
     def where(rank: int) -> str:
         return f"rank {rank} ({seats[rank][0]}, device {seats[rank][1]})" if rank in seats else f"rank {rank}"
 

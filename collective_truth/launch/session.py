@@ -32,6 +32,14 @@ class Launch:
     """What `numbers` refers to, where that is not the plan's list."""
 
 
+def bus_address(stack: Stack, cluster: Cluster, rank: int) -> str:
+    """Of the rank's device, or empty. Where each task sees one GPU, every index is 0 and only this tells them apart."""
+    identities = stack.answers[rank]["identities"]
+    numbers = identities[stack.device_index(cluster, rank)].split("/")[-3:] if identities else []
+    known = len(numbers) == 3 and all(number.isdecimal() for number in numbers)
+    return "{:04x}:{:02x}:{:02x}".format(*map(int, numbers)) if known else ""
+
+
 class Session:
     def __init__(self, cluster: Cluster, plan: Plan, folder: Path, journal: Appender, number: int) -> None:
         self.cluster, self.plan, self.folder, self.journal = cluster, plan, folder, journal
@@ -44,6 +52,8 @@ class Session:
     def open(self, header: Record, stack: Stack) -> None:
         cluster, world = self.cluster, self.plan.nproc
         sharers, nodes = stack.sharers(cluster, world), stack.nodes(cluster, world)
+        for node in nodes if stack.device != "cpu" else ():
+            node["buses"] = [bus_address(stack, cluster, rank) for rank in node["ranks"]]
         shared = stack.device != "cpu" and max(sharers) > 1
         self.journal.record("session", session=self._number, time=now(), shared_device=shared, nodes=nodes)
         common = {"do": "open", "header": header, "folder": str(self.folder), "session": self._number}
