@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -23,6 +24,7 @@ class Background:
             stdout=self._streams[0],
             stderr=self._streams[1],
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & would have it ignored
         )
 
     def wait_for(self, condition):

@@ -101,6 +101,22 @@ def test_a_node_that_is_replaced_leaves_its_wrong_result_with_rank_0(tmp_path, m
     marked.assert_none_left()
 
 
+def test_a_copy_that_was_cut_short_is_made_good_on_resume(tmp_path, marked):
+    def run(*more):
+        port = free_port()
+        ranks = [by_hand(n, port, "--repeats", 2, "--out", tmp_path / str(n), *more, env=marked.env) for n in (0, 1)]
+        return [rank.finish().code for rank in ranks]
+
+    assert run() == [0, 0]
+    home = tmp_path / "0"
+    (home / "SHA256SUMS").unlink()
+    for name, marker in (("run.jsonl", b'{"type":"finished"'), ("received/0001.jsonl", b'"outcome"')):
+        (home / name).write_bytes((home / name).read_bytes().partition(marker)[0])
+    assert load(home).arms[0].counts["pass"] == 0
+    assert run("--resume") == [0, 0]
+    assert (load(home).verdict, finished_trials(home, 1)) == ("clean", [("default", 0), ("default", 1)])
+
+
 def test_a_node_never_writes_into_a_folder_that_holds_something_else(tmp_path, clean_run, copy_of):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "todo.txt").write_text("mine")

@@ -103,13 +103,22 @@ def three_trials(sweep):
     return sweep(nproc=3, repeats=3, cases=CASES, seed=5).path
 
 
-@pytest.mark.parametrize("marker", [b'{"type":"ope', b'"trial":1', b'"type":"end"', b'"role":"control"'])
+@pytest.mark.parametrize("marker", [b'{"type":"ope', b'"trial":1', b'"type":"end"', b'"role":"control"', b'"kinds":'])
 def test_resume_finishes_and_counts_nothing_twice(marker, three_trials, copy_of, resume):
     folder = kill_after(copy_of(three_trials), marker)
     assert load(folder).verdict == "inconclusive"
     result = resume(folder)
     assert (result.doubts, result.verdict, result.sealed, result.arms[0].counts["pass"]) == ([], "clean", True, 3)
     assert sorted(finished_trials(folder, 3)) == [("default", number) for number in range(3)]
+
+
+def test_half_a_finding_is_never_forgotten(three_trials, copy_of, resume):
+    folder = kill_after(copy_of(three_trials), b'"trial":1,"attempt":0,"members":[[0,3]]}\n')
+    with (folder / "ranks/0001.jsonl").open("a") as file:
+        file.write('{"type":"finding","launch":"0.1","case":"all_')
+    result = resume(folder)
+    assert (result.verdict, result.arms[0].counts["pass"]) == ("inconclusive", 3)
+    assert "is truncated or damaged" in result.doubts[0]
 
 
 def test_resuming_a_finished_run_changes_nothing(three_trials, copy_of, resume):

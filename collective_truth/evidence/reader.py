@@ -131,9 +131,10 @@ def _damaged(name: str, numbers: list[int]) -> list[str]:
 
 
 def _made_good(stump: bytes, next_line: bytes, next_record: Record) -> bool:
-    """A kill may cut a line short. Resuming copies it again, or redoes what it belonged to; a finding it cannot."""
+    """A kill may cut a line short. Resuming copies it again, or redoes what it belonged to, but no finding."""
     resumed = next_record["type"] in ("opened", "session") and next_record["session"] > 0
-    return next_line.startswith(stump) or (resumed and b'"finding"' not in stump)
+    of_a_trial = b'"finding"' in stump and not re.search(rb'"role":"(control|stage)"', stump)
+    return next_line.startswith(stump) or (resumed and not of_a_trial)
 
 
 def _parse(line: bytes) -> Record | None:
