@@ -127,3 +127,9 @@ def test_a_finding_survives_a_failure_to_explain_it(monkeypatch):
     scene = Scene("broadcast/int32/n=4/root=0")
     scene.slots[0][0] = 0
     assert scene.finding()["kinds"] == ["unexplained"]
+
+
+def test_a_whole_nodes_missing_shares_are_named():
+    scene = Scene("all_reduce/float32/n=64/op=sum", world=8)
+    scene.slots[0] -= scene.share(2) + scene.share(3)
+    assert scene.finding()["summary"] == "the output lacks the share of ranks 2, 3"

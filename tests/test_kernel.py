@@ -43,14 +43,14 @@ def flip(memory, at):
     memory[at : at + 1].copy_(memory[at : at + 1].cpu() ^ 1)
 
 
-@pytest.mark.parametrize("offset", [0, 1, 4, 15])
+@pytest.mark.parametrize("offset", [0, 1, 96, 111])
 @pytest.mark.parametrize("nbytes", [BLOCK + 1, 2 * BLOCK, 2 * BLOCK + 17, 3 * BLOCK - 1])
 def test_it_fills_exactly_what_the_host_would_and_finds_a_bit_at_every_edge(device, offset, nbytes):
-    accelerated, region, memory = Accelerated(device), region_of(nbytes, 32 + offset), blank(device, nbytes + 96)
+    accelerated, region, memory = Accelerated(device), region_of(nbytes, 32 + offset), blank(device, nbytes + 160)
     accelerated.fill(memory, [region])
-    assert memory.cpu().numpy().tobytes() == bytes(32 + offset) + region.after.read(0, nbytes) + bytes(64 - offset)
+    assert memory.cpu().numpy().tobytes() == bytes(32 + offset) + region.after.read(0, nbytes) + bytes(128 - offset)
     assert accelerated._doubted(memory, region) == []
-    for position in (0, 15, BLOCK - 1, BLOCK, nbytes - 1):
+    for position in (0, 127, BLOCK - 1, BLOCK, nbytes - 1):
         flip(memory, region.offset + position)
         assert accelerated._doubted(memory, region) == [position // BLOCK]
         flip(memory, region.offset + position)
@@ -90,8 +90,9 @@ class Broken:
         self.claims = claims
 
     def __getitem__(self, grid):
-        def launch(data, tile, rotations, matched, head, blocks, nbytes, nonce, check, **rest):
+        def launch(memory, parcel, rotations, matched, blocks, nonce, check, **rest):
             if check and self.claims:
+                nbytes = int(parcel[-8:].view(torch.int64))
                 sizes = [min(BLOCK, nbytes - block * BLOCK) + nonce for block in range(blocks)]
                 matched.copy_(torch.tensor(sizes, dtype=torch.int32))
 
@@ -128,11 +129,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from collective_truth.worker import kernel
 
-pointers = dict.fromkeys(["data_words", "tile_words", "rotations", "matched"], "*i32")
+pointers = {"memory": "*u8", "parcel": "*u8", "rotations": "*i32", "matched": "*i32"}
 for target in (GPUTarget("hip", "gfx1100", 32), GPUTarget("hip", "gfx942", 64), GPUTarget("cuda", 90, 32)):
     for check in (False, True):
-        fixed = {"check": check, "block_bytes": 65536, "step": kernel.STEP}
-        signature = {**pointers, "head": "i32", "blocks": "i64", "nbytes": "i64", "nonce": "i32"}
+        fixed = {"check": check, "block_bytes": 65536, "line": kernel.LINE, "step": kernel.STEP}
+        signature = {**pointers, "stride": "i64", "nonce": "i32"}
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}
         source = ASTSource(kernel.sweep, signature | dict.fromkeys(fixed, "constexpr"), fixed, aligned)
         built = triton.compile(source, target, {"num_warps": kernel.WARPS}).asm

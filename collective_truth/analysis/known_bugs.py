@@ -39,6 +39,18 @@ KNOWN_BUGS = (
         lambda case, f: case.op == "premul_sum" and "never-written" in f.kinds and _only_the_tail(case, f),
     ),
     KnownBug(
+        "nccl",
+        "torch passes a bfloat16 factor as a float, which NCCL reads as zero",
+        "https://github.com/pytorch/pytorch/issues/190745",
+        lambda case, f: (case.op, case.dtype) == ("premul_sum", "bfloat16") and "zeroed" in f.kinds,
+    ),
+    KnownBug(
+        "nccl",
+        "torch works round NCCL's one-rank reduce_scatter, and the factor is not applied",
+        "https://github.com/pytorch/pytorch/pull/170922",
+        lambda case, f: (case.op, case.collective) == ("premul_sum", "reduce_scatter") and "wrong-op" in f.kinds,
+    ),
+    KnownBug(
         "gloo",
         "Gloo treats a strided view as contiguous",
         "https://github.com/pytorch/pytorch/issues/192920",

@@ -199,6 +199,12 @@ class Result:
         return "inconclusive" if self.doubts else "clean"
 
     @property
+    def bound(self) -> float | None:
+        """As for an arm, over all of them."""
+        wrong, passed = (sum(arm.counts[outcome] for arm in self.arms) for outcome in ("wrong", "pass"))
+        return upper_bound(wrong, wrong + passed)
+
+    @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
 

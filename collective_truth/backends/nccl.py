@@ -23,7 +23,7 @@ NCCL = Backend(
     libraries=r"libnccl\.so",
     refusals=(
         r"Cannot use ReduceOp\.\w+ with (NCCL|boolean inputs)",
-        r"Unhandled ReduceOp",
+        r"Unhandled ReduceOp|Unconvertible NCCL type",
         r"data type is not supported for NCCL process group",
         r"Float8 dtypes are not currenl?tl?y supported|Unsupported Float8 type",
         r"FP8 reduction support begins with",

@@ -16,7 +16,7 @@ from collective_truth.benchmark import commands
 from collective_truth.cli.failures import guarded
 from collective_truth.errors import require_known
 from collective_truth.evidence.folder import Appender, now, require_unused
-from collective_truth.evidence.seal import SEAL, seal_text
+from collective_truth.evidence.seal import seal
 from collective_truth.launch.choice import survey_here
 from collective_truth.plan.request import Request
 from collective_truth.report.document import Document, Table
@@ -68,7 +68,7 @@ def benchmark(
             for what, samples in _measure(parts, backend, found["device"], sweep_out or scratch / "sweep", scratch):
                 print(f"measured {what}", file=sys.stderr)
                 timings.record("samples", name=what, samples=[float(f"{sample:.5g}") for sample in samples])
-        (folder / SEAL).write_text(seal_text([(TIMINGS, (folder / TIMINGS).read_bytes())]))
+        seal(folder)
         rows = read_benchmark(folder)
     if as_json:
         fields = ("name", "what", "value", "unit", "target", "met")

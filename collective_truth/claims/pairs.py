@@ -4,13 +4,10 @@ from collective_truth.analysis.result import Result
 from collective_truth.claims.values import Options, allow
 from collective_truth.errors import require_known
 
-# torchrun sets these to 1 where they are unset, but a script's fingerprint is taken outside torchrun.
-_SET_BY_TORCHRUN = ("env.OMP_NUM_THREADS", "env.TORCH_NCCL_ASYNC_ERROR_HANDLING")
-
 
 def _design(run: Result, counts: bool) -> dict[str, object]:
     design: dict[str, object] = {"arms": sorted(arm.name for arm in run.arms)}
-    facts = dict.fromkeys(_SET_BY_TORCHRUN, "1") | run.fingerprint
+    facts = run.fingerprint
     design |= {f"inherited {key}": value for key, value in facts.items() if key.startswith(("env.", "conf."))}
     if counts:
         design["ranks"] = run.plan.nproc

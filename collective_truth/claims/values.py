@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from collective_truth.analysis.benchmarks import benchmark_hardware, read_benchmark
-from collective_truth.analysis.bounds import upper_bound
 from collective_truth.analysis.result import OUTCOMES, Result
 from collective_truth.analysis.selftest import FaultRow, fault_rows
 from collective_truth.errors import UsageError, require_known
@@ -27,8 +26,7 @@ def _outcome(name: str) -> Callable[[Result], int]:
 
 
 def _bound(run: Result) -> str:
-    wrong, passed = _outcome("wrong")(run), _outcome("pass")(run)
-    return words.percent(upper_bound(wrong, wrong + passed))
+    return words.percent(run.bound)
 
 
 def _seconds(run: Result) -> str:

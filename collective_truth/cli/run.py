@@ -87,7 +87,7 @@ def run(
     from collective_truth.launch.running import Job
 
     show, place = printer(format), outer_place()
-    job = Job(request, out, resume, for_terminal(), _repeatable(sys.argv[1:]))
+    job = Job(request, out, resume, for_terminal(), repeatable(sys.argv[1:]))
     if place and nproc not in (None, place.world, place.local_ranks):
         raise UsageError(f"--nproc is {nproc}, but the launcher started {place.world} ranks. Leave --nproc out")
     if dry_run:
@@ -112,7 +112,7 @@ def _conduct(job: "Job", cluster: "Cluster", show: Callable[[Sequence["Result"]]
     return exit_code_of(work)
 
 
-def _repeatable(words: list[str]) -> list[str]:
+def repeatable(words: list[str]) -> list[str]:
     """The command, without what must differ when it is run again."""
     dropped = ("--out", "--seed", "--format")
     pairs = zip(["", *words], words, strict=False)

@@ -1,12 +1,11 @@
 """The `selftest` command."""
 
 import json
-from dataclasses import replace
 
 import typer
 
 from collective_truth.cli import options
-from collective_truth.errors import UsageError, require_known
+from collective_truth.errors import require_known
 
 
 def selftest(
@@ -22,16 +21,14 @@ def selftest(
     from collective_truth.launch.progress import for_terminal
     from collective_truth.launch.running import Job
     from collective_truth.plan.request import Request
-    from collective_truth.plan.selftest import CASES, fault_arms
+    from collective_truth.plan.selftest import selftest_request
     from collective_truth.report.selftest import selftest_document, selftest_json
     from collective_truth.report.text import as_text
 
     require_known("format", format, ("text", "json"))
-    request = Request("selftest", options.one(backend), device, nproc, cases=CASES, imports=tuple(imports or ()))
+    request = Request(backends=options.one(backend), device=device, nproc=nproc, imports=tuple(imports or ()))
     request.check()
-    if (world := local_ranks(request)) < 2:
-        raise UsageError("the self-test needs at least 2 ranks: many of its faults are between ranks")
-    request = replace(request, nproc=world, arms=fault_arms(range(world)), locate=False)
+    request = selftest_request(request, local_ranks(request))
     result = Job(request, out, resume=False, progress=for_terminal(failures_expected=True)).run_here()
     summary = selftest_json(result)
     print(json.dumps(summary) if format == "json" else as_text(selftest_document(result)))

@@ -11,7 +11,7 @@ import typer
 from collective_truth.cli import options
 from collective_truth.cli.failures import guarded
 from collective_truth.cli.options import one, option
-from collective_truth.cli.run import _repeatable, printer
+from collective_truth.cli.run import printer, repeatable
 from collective_truth.errors import UsageError, require_known
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def run(
         unsafe=unsafe or None,
     )
     script, request, show = kept(name), load_request(plan, flags), printer(format)
-    return show([run_script(script, request, out, for_terminal(), _repeatable(sys.argv[1:]))])
+    return show([run_script(script, request, out, for_terminal(), repeatable(sys.argv[1:]))])
 
 
 def audit(

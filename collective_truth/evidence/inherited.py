@@ -10,7 +10,7 @@ from collective_truth.backends.base import Backend
 from collective_truth.evidence.probe import fields, is_unknown, read
 
 _LOADER_AND_TORCH = re.compile(
-    r"LD_(PRELOAD|LIBRARY_PATH)|OMP_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
+    r"LD_(PRELOAD|LIBRARY_PATH)|TORCH_DISTRIBUTED_DEBUG"
     r"|PYTORCH_((CUDA_|HIP_|NPU_)?ALLOC_CONF|NO_(CUDA|HIP)_MEMORY_CACHING)|FI_PROVIDER|UCX_(TLS|NET_DEVICES)"
 )
 # Images, schedulers and clouds use these prefixes for their own variables, so under them only known names count.
@@ -20,6 +20,8 @@ _SETTING_UNDER_SHARED_PREFIX = re.compile(
     r"|GPU_(DEVICE_ORDINAL|(FORCE|MAX|ENABLE|PINNED|STAGING|BLIT|STREAMOPS)_\w+)"
     r"|AMD_(SERIALIZE_\w+|DIRECT_DISPATCH|LOG_LEVEL|OPT_FLUSH)"
 )
+# torchrun sets this where the user has not, and the harness then sets its own.
+_OVERRIDDEN = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _SECRET = re.compile(r"TOKEN|SECRET|PASS(W|PHRASE|$|_)|PWD|CRED|AUTH|COOKIE|PRIVATE|LICENSE|(?<!_P)KEY", re.IGNORECASE)
 # That these are set matters; their values name a machine.
 _NAMES_A_MACHINE = re.compile(r"_(COMM_ID|HOSTID|HOST|ADDR|IP|URL)$")
@@ -52,7 +54,7 @@ def _allowed(origin: str, variables: Mapping[str, str], prefixes: tuple[str, ...
     return {
         f"{origin}.{name}": _WITHHELD if _NAMES_A_MACHINE.search(name) else _IDENTIFIER.sub(_WITHHELD, value)
         for name, value in sorted(variables.items())
-        if _is_setting(name, prefixes) and not _SECRET.search(name)
+        if _is_setting(name, prefixes) and not _SECRET.search(name) and name != _OVERRIDDEN
     }
 
 

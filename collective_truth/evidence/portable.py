@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 
@@ -15,6 +16,7 @@ class Portable:
             "<python>": sys.prefix,
             "<base-python>": sys.base_prefix,
             "<collective-truth>": str(Path(__file__).parent.parent),
+            "<tmp>": tempfile.gettempdir(),
         }
         # "/" and "/usr" say nothing about anyone, and are part of too many other paths.
         self._paths = {name: path for name, path in places.items() if path and path not in ("/", "/usr", "~")}

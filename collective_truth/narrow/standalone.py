@@ -46,13 +46,13 @@ class _Text:
         return iter(())
 
 
-def _content(case: Case, regions: list[Region], before: bool) -> str:
+def _content(case: Case, me: int, regions: list[Region], before: bool) -> str:
     """The script's expression for what these slots hold before the call, or must hold after it."""
 
     def one(region: Region) -> str:
         piece, size = region.piece, region.before.nbytes // DTYPES[case.dtype].itemsize
         to = "" if piece is None or piece.destination == ALL else f", to={piece.destination}"
-        mine = f"data(rank, {size}{to})"
+        mine = f"data({me}, {size}{to})"
         if before and region.role == "output":
             own_slot = case.in_place and (
                 case.row.reduces or region.before.tile == (region.after or region.before).tile
@@ -80,8 +80,10 @@ def _steps(case: Case, me: int, members: range) -> Iterator[str]:
             regions = _regions_of(blueprint, place, itemsize)
             view = f", {place.shape}, {place.strides}" if case.layout else ""
             view += f", offset={case.offset}" if case.offset else ""
-            yield f"{name} = tensor({_content(case, regions, True)}{view})"
-            checks += [f"expect({name}, {_content(case, regions, False)})"] * all(region.after for region in regions)
+            yield f"{name} = tensor({_content(case, me, regions, True)}{view})"
+            checks += [f"expect({name}, {_content(case, me, regions, False)})"] * all(
+                region.after for region in regions
+            )
         names[id(place)] = name
     calls: list[_Text] = []
     inputs, outputs = ([_Text(names[id(p)], calls) for p in side] for side in (blueprint.inputs, blueprint.outputs))

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
+from collective_truth.oracle.arithmetic import mistakes
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.reductions import Reduction
 from collective_truth.oracle.tiles import Array, Message
@@ -49,9 +49,10 @@ class Diagnosis:
         """Every explanation that covers all the wrong elements; else the few that each cover a good part."""
         total = int(self._wrong.sum())
         partial: list[tuple[int, Explanation, Array]] = []
-        for explanation, fits in self._candidates():
-            if covered := int((fits := fits & self._wrong).sum()):
-                partial.append((covered, explanation, fits))
+        with np.errstate(all="ignore"):
+            for explanation, fits in self._candidates():
+                if 4 * (covered := int((fits := fits & self._wrong).sum())) >= total:
+                    partial.append((covered, explanation, fits))
         if whole := [explanation for covered, explanation, _ in partial if covered == total]:
             return list(dict.fromkeys(whole))
         chosen, left = [], self._wrong
@@ -70,9 +71,12 @@ class Diagnosis:
         fits[: len(other)] = self._got[: len(other)] == other
         return fits
 
+    def _all_lanes(self, fits: Array) -> Array:
+        return np.asarray(fits.reshape(len(self._got), -1).all(axis=1))
+
     def _candidates(self) -> Iterator[tuple[Explanation, Array]]:
         yield Explanation("never-written", "was never written"), self._holds(self._region.before)
-        yield Explanation("zeroed", "is zeroed"), self._got == 0
+        yield Explanation("zeroed", "is zeroed"), self._all_lanes(self._elements.decode(self._got.tobytes()) == 0)
         for words, piece in self._other_pieces():
             yield Explanation("other-rank-data", f"holds {words}"), self._holds(self._truth.message(piece))
         for message in self._context.earlier:
@@ -105,39 +109,13 @@ class Diagnosis:
         got = self._elements.decode(self._got.tobytes())
         places = self._expected_message.tile_positions(self._start, len(got), self._elements.lane.itemsize)
 
-        def gives(values: Array) -> Array:
-            other = self._elements.decode(self._elements.encode(values[places]))
+        sample = np.flatnonzero(np.repeat(self._wrong, len(got) // len(self._wrong)))[:256]
+        for kind, words, tile in mistakes(reduction, self._context.ranks, got[sample], places[sample]):
+            other = self._elements.decode(self._elements.encode(tile[places]))
             fits = got == other
             if reduction.op == "avg" and reduction.leniency:
                 fits |= reduction.leniency(got, other, places)
-            return np.asarray(fits.reshape(len(self._got), -1).all(axis=1))
-
-        def shares(without: int | None = None) -> Iterator[Array]:
-            return (reduction.share(rank) for rank in range(reduction.world) if rank != without)
-
-        with np.errstate(all="ignore"):
-            total, found = reduction.combined(shares()), []
-            for rank, share in enumerate(shares()):
-                name = f"rank {self._context.ranks[rank]}'s contribution"
-                rest = None
-                if reduction.combine is np.add:
-                    rest = total - share
-                elif 1 < reduction.world <= _MAX_RANKS_FOR_QUADRATIC_SEARCH:
-                    rest = reduction.combined(shares(without=rank))
-                if rest is not None:
-                    found.append((Explanation("contribution-missing", f"lacks {name}"), gives(reduction.finish(rest))))
-                twice = reduction.finish(reduction.combine(total, share))
-                found.append((Explanation("contribution-doubled", f"has {name} twice"), gives(twice)))
-                found = [entry for entry in found if (entry[1] & self._wrong).any()]
-            for op, combine in (("sum", np.add), ("product", np.multiply), ("min", np.minimum), ("max", np.maximum)):
-                if op != reduction.op:
-                    words = f"holds the {op}, not the {reduction.op}"
-                    found.append((Explanation("wrong-op", words), gives(reduce(combine, shares()))))
-            for factor in {2, reduction.world} - {1} if self._elements.kind != "bool" else ():
-                result = reduction.finish(total)
-                found.append((Explanation("wrong-op", f"is {factor} times too large"), gives(result * float(factor))))
-                found.append((Explanation("wrong-op", f"is {factor} times too small"), gives(result / factor)))
-        yield from found
+            yield Explanation(kind, words), self._all_lanes(fits)
 
     def _misplaced(self) -> Array:
         got, expected, wrong = self._got, self._expected, self._wrong
@@ -159,7 +137,9 @@ class Diagnosis:
     def _flipped_bits(self) -> Iterator[tuple[Explanation, Array]]:
         flips = (self._got ^ self._expected)[self._wrong]
         bits = np.unpackbits(flips.view(np.uint8), bitorder="little").reshape(len(flips), -1)
-        if bits.sum(axis=1).max() <= 2:
+        # Doubling every float also changes few bits of each, but neither the same ones nor only here and there.
+        stuck_or_sparse = (flips == flips[0]).all() or len(flips) <= max(2, len(self._got) // 8)
+        if stuck_or_sparse and bits.sum(axis=1).max() <= 2:
             which = np.flatnonzero(bits.any(axis=0)).tolist()
             words = f"has bit{'s' * (len(which) > 1)} {', '.join(map(str, which))} flipped"
             yield Explanation("flipped-bits", words), self._wrong

@@ -97,8 +97,12 @@ class Message:
         # bytes.startswith takes any buffer and runs memcmp, with no copy and no temporary.
         if not self.repeats:
             return [] if self.tile.startswith(got, start) else [0]
-        doubled = self.tile * 2
-        return [at for at, turn in self._blocks(start, len(got)) if not doubled.startswith(got[at : at + BLOCK], turn)]
+        starts = self.tile.startswith
+        return [
+            at
+            for at, turn in self._blocks(start, len(got))
+            if not (starts(got[at : (wrap := at + BLOCK - turn)], turn) and starts(got[wrap : at + BLOCK]))
+        ]
 
     def tile_positions(self, start: int, elements: int, itemsize: int) -> Array:
         """Where in the tile each element of the block at `start` comes from."""

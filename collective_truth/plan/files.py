@@ -106,8 +106,8 @@ def _variables(node: Node | None) -> dict[str, str]:
     if node and len(entries) > MAX_VARIABLES:
         raise node.error(f"env may hold at most {MAX_VARIABLES} variables")
     for name, value in entries.items():
-        if name.isdigit():
-            raise value.error(f'{name!r} is not a variable. Inside {{ }}, quote a value that has a comma: "1,0"')
+        if value.is_empty:
+            raise value.error(f'{name} has no value. Inside {{ }}, quote a value that has a comma: "1,0"')
     return {name: value.parsed(name, partial(check_variable, name)) for name, value in entries.items()}
 
 

@@ -118,18 +118,17 @@ def check_arm_name(name: str) -> str:
 
 
 def check_variable(name: str, value: str) -> str:
-    """Return the value, unless the library would not take it as it reads."""
+    """The value to set: as typed, but for a switch written in words."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
         raise UsageError(f"{name!r} is not a valid environment variable")
     if _RESERVED.fullmatch(name):
         raise UsageError(f"{name} is set by the harness for each trial, so an arm cannot set it")
-    if name.startswith(("NCCL_", "RCCL_", "FLAGCX_", "HSA_")) and value.lower() in _SWITCH_WORDS:
-        number = _SWITCH_WORDS[value.lower()]
-        raise UsageError(f"{name} is {value!r}, but the library reads only numbers as switches. Write {number}")
-    return value
+    # These libraries read switches as numbers, and would take `true` for 0.
+    return _SWITCH_WORDS.get(value.lower(), value) if name.startswith(_NUMERIC_SWITCHES) else value
 
 
-_SWITCH_WORDS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
+_NUMERIC_SWITCHES = ("NCCL_", "RCCL_", "FLAGCX_", "HSA_", "TORCH_NCCL_", "TORCH_GLOO_")
+_SWITCH_WORDS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 
 
 def parse_arm(text: str) -> Arm:

@@ -1,6 +1,10 @@
 """The self-test's plan: every fault on every rank, beside an undamaged arm."""
 
+from dataclasses import replace
+
+from collective_truth.errors import UsageError
 from collective_truth.plan.model import Arm
+from collective_truth.plan.request import Request
 from collective_truth.worker.faults import FAULTS
 
 UNDAMAGED = "undamaged"
@@ -17,6 +21,12 @@ CASES = (
 )
 
 _BLOCKED_SECONDS = 3.0
+
+
+def selftest_request(request: Request, world: int) -> Request:
+    if world < 2:
+        raise UsageError("this needs at least 2 ranks: many of the faults are between ranks")
+    return replace(request, name="selftest", nproc=world, arms=fault_arms(range(world)), cases=CASES, locate=False)
 
 
 def fault_arms(ranks: range) -> tuple[Arm, ...]:

@@ -4,7 +4,6 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
-from collective_truth.analysis.bounds import upper_bound
 from collective_truth.analysis.fingerprints import describe_groups, group_alike
 from collective_truth.analysis.result import OUTCOMES, ArmResult, Result
 from collective_truth.report import words
@@ -22,12 +21,12 @@ _COLD = {
 
 def headline(result: Result) -> str:
     """The verdict in words. A fault is only ever "not observed"."""
-    wrong, passed = (sum(arm.counts[outcome] for arm in result.arms) for outcome in ("wrong", "pass"))
+    wrong = sum(arm.counts["wrong"] for arm in result.arms)
     starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
     if "script" in result.header and result.verdict != "inconclusive":
         return script_headline(result, starts)
     if result.verdict == "clean":
-        bound = words.percent(upper_bound(0, passed))
+        bound = words.percent(result.bound)
         return f"CLEAN: corruption was not observed in {starts}, which at 95% confidence still allows {bound} to fail"
     if result.verdict == "inconclusive":
         return f"INCONCLUSIVE: {result.doubts[0]}"

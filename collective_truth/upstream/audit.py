@@ -11,7 +11,7 @@ from collective_truth.launch.choice import candidates, local_ranks
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.running import Job
 from collective_truth.plan.request import Request
-from collective_truth.plan.selftest import CASES, fault_arms
+from collective_truth.plan.selftest import fault_arms, selftest_request
 from collective_truth.upstream.runner import require_empty, run_script
 from collective_truth.upstream.store import Script
 
@@ -29,9 +29,7 @@ def run_audit(
 
 
 def _selftest(request: Request, folder: Path, progress: Progress) -> Result:
-    if (world := local_ranks(request)) < 2:
-        raise UsageError("an audit needs at least 2 ranks: many of its faults are between ranks")
-    request = replace(request, name="selftest", nproc=world, arms=fault_arms(range(world)), cases=CASES, locate=False)
+    request = selftest_request(request, local_ranks(request))
     result = Job(request, folder, resume=False, progress=progress).run_here()
     if result.stopped:
         raise Interrupted(result.stopped)

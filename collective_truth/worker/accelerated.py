@@ -4,9 +4,9 @@ It must first catch planted bits. On every check it reports how many bytes of ea
 nonce; the host reads back the first, the last and a random block; and the host judges every block it doubts.
 """
 
-import secrets
+import random
+import struct
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ import torch
 from collective_truth.oracle.blueprint import Region
 from collective_truth.oracle.comparison import Difference
 from collective_truth.oracle.elements import elements_of
-from collective_truth.oracle.tiles import BLOCK, VECTOR, Message
+from collective_truth.oracle.tiles import BLOCK, Array, Message
 from collective_truth.worker import kernel
 from collective_truth.worker.device import Device
 from collective_truth.worker.transfer import WINDOW, Span, Staged, Window, host_view, windows
 
+_RANDOM = random.Random()  # our own, so that the user's random state is left alone
 _REGIONS_AT_ONCE = 32
 """Bounds the pinned memory in flight."""
 
@@ -26,14 +27,14 @@ _REGIONS_AT_ONCE = 32
 class Accelerated:
     def __init__(self, device: Device) -> None:
         self._device, self._staged = device, Staged(device)
-        self._rotations: dict[tuple[str, int], torch.Tensor] = {}
+        self._rotations: tuple[Array, torch.Tensor] | None = None
         self.trusted = True
 
     def proves_itself(self) -> bool:
         """Fill an unaligned buffer, have the host confirm it, then find bits planted in its head, body and tail."""
         message = Message(elements_of("uint8").payload("proof", BLOCK), 3 * BLOCK + 21, "proof")
         region = Region("input", message, message, offset=5)
-        memory = self._device.allocate(message.nbytes + 2 * VECTOR)
+        memory = self._device.allocate(region.offset + message.nbytes)
         self.fill(memory, [region])
         if any(self._staged.differences(memory, [region])) or self._doubted(memory, region):
             return False
@@ -47,26 +48,28 @@ class Accelerated:
         return True
 
     def fill(self, memory: torch.Tensor, regions: Sequence[Region]) -> None:
-        for number, batch in enumerate(_batches(regions)):
+        for number, (large, small) in enumerate(_batches(regions)):
             if number:
                 self._device.synchronize()
-            for region in filter(_is_large, batch):
-                self._launch(memory, region.offset, region.before, None, 0)
-            for window in windows(region for region in batch if not _is_large(region)):
+            if large:
+                self._launch(memory, [(region.offset, region.before) for region in large], None, 0)
+            for window in windows(small):
                 window.of(memory).copy_(window.render(self._pinned(window.nbytes)), non_blocking=True)
 
     def differences(self, memory: torch.Tensor, regions: Sequence[Region]) -> Iterator[Difference]:
-        for batch in _batches([region for region in regions if region.after is not None]):
-            # Everything is queued before the one wait, so that the host's work hides behind the kernels.
-            large = [(region, *self._start_check(memory, region)) for region in batch if _is_large(region)]
-            samples = [[self._fetch(memory, _blocks(region, at, 1)) for at in _sampled(region)] for region, *_ in large]
-            small = [self._fetch(memory, window) for window in windows(r for r in batch if not _is_large(r))]
+        for large, small in _batches([region for region in regions if region.after is not None]):
+            aside = self._device.fork()
+            counts, nonce = self._start_check(memory, large)
+            # The host reads its own share while the kernel runs.
+            with aside():
+                samples = [[self._fetch(memory, _blocks(region, at, 1)) for at in _sampled(region)] for region in large]
+                staged = [self._fetch(memory, window) for window in windows(small)]
+            seen = [[d for window, content in sampled for d in window.differences(content)] for sampled in samples]
+            for window, content in staged:
+                yield from window.differences(content)
             self._device.synchronize()
-            for window, staged in small:
-                yield from window.differences(staged)
-            for (region, matched, nonce), sampled in zip(large, samples, strict=True):
-                seen = list(chain.from_iterable(window.differences(staged) for window, staged in sampled))
-                yield from self._judge(memory, region, _mismatched(region, matched, nonce), seen)
+            for region, matched, sampled in zip(large, counts, seen, strict=True):
+                yield from self._judge(memory, region, _mismatched(region, matched, nonce), sampled)
 
     def _judge(
         self, memory: torch.Tensor, region: Region, doubted: list[int], sampled: list[Difference]
@@ -86,40 +89,47 @@ class Accelerated:
             yield from (d for d in self._staged.differences(memory, [region]) if d.start // BLOCK not in found)
 
     def _doubted(self, memory: torch.Tensor, region: Region) -> list[int]:
-        matched, nonce = self._start_check(memory, region)
+        counts, nonce = self._start_check(memory, [region])
         self._device.synchronize()
-        return _mismatched(region, matched, nonce)
+        return _mismatched(region, counts[0], nonce)
 
-    def _start_check(self, memory: torch.Tensor, region: Region) -> tuple[torch.Tensor, int]:
-        assert region.after is not None
-        nonce, matched = secrets.randbits(30), self._device.allocate(4 * _block_count(region))
-        self._launch(memory, region.offset, region.after, matched.view(torch.int32), nonce)
-        return self._pinned(len(matched)).copy_(matched, non_blocking=True), nonce
+    def _start_check(self, memory: torch.Tensor, regions: Sequence[Region]) -> tuple[Array, int]:
+        """A row of counts for each region, which the next wait completes; and their nonce."""
+        if not regions:
+            return np.empty(0), 0
+        nonce, matched = (
+            _RANDOM.getrandbits(30),
+            self._device.allocate(4 * len(regions) * max(map(_block_count, regions))),
+        )
+        messages = [(region.offset, region.after) for region in regions if region.after]
+        self._launch(memory, messages, matched.view(torch.int32), nonce)
+        counts = self._pinned(matched.numel()).copy_(matched, non_blocking=True)
+        return counts.numpy().view(np.int32).reshape(len(regions), -1), nonce
 
     def _launch(
-        self, memory: torch.Tensor, offset: int, message: Message, matched: torch.Tensor | None, nonce: int
+        self, memory: torch.Tensor, messages: list[tuple[int, Message]], matched: torch.Tensor | None, nonce: int
     ) -> None:
-        head = -(memory.data_ptr() + offset) % VECTOR
-        # The tile goes twice over, placed so that its byte number `head` is aligned too.
-        tile = self._upload(bytes(VECTOR - head) + message.tile * 2 + bytes(head))
-        blocks = len(message.rotations)
-        if (message.trial, blocks) not in self._rotations:
-            if len(self._rotations) >= 4:
-                self._rotations.clear()
-            self._rotations[message.trial, blocks] = self._upload(message.rotations.tobytes()).view(torch.int32)
-        rotations = self._rotations[message.trial, blocks]
-        words = (message.nbytes - head) // 4
-        kernel.sweep[(min(blocks, kernel.MAX_PROGRAMS),)](
-            memory[offset + head : offset + head + 4 * words].view(torch.int32),
-            tile[VECTOR:].view(torch.int32),
+        """One launch for all the messages, each at its offset. They are of one trial, and so share rotations."""
+        parts: list[bytes | memoryview] = []
+        for offset, message in messages:
+            head, tile = -offset % kernel.LINE, memoryview(message.tile)
+            parts += [tile[head:], tile[:head]]
+        parts += [struct.pack("qq", offset, message.nbytes) for offset, message in messages]
+        longest = max((message for _, message in messages), key=lambda message: message.nbytes)
+        blocks = len(longest.rotations)
+        if self._rotations is None or self._rotations[0] is not longest.rotations:
+            self._rotations = longest.rotations, self._upload([longest.rotations.tobytes()]).view(torch.int32)
+        rotations = self._rotations[1]
+        kernel.sweep[min(blocks, max(1, kernel.MAX_PROGRAMS // len(messages))), len(messages)](
+            memory,
+            self._upload(parts),
             rotations,
             rotations if matched is None else matched,
-            head,
             blocks,
-            message.nbytes,
             nonce,
             check=matched is not None,
             block_bytes=BLOCK,
+            line=kernel.LINE,
             step=kernel.STEP,
             num_warps=kernel.WARPS,
         )
@@ -127,21 +137,23 @@ class Accelerated:
     def _pinned(self, nbytes: int) -> torch.Tensor:
         return self._device.staging(nbytes, pinned=True)
 
-    def _upload(self, content: bytes) -> torch.Tensor:
-        staged = self._pinned(len(content))
-        host_view(staged)[:] = content
-        return self._device.allocate(len(content)).copy_(staged, non_blocking=True)
+    def _upload(self, parts: Sequence[bytes | memoryview]) -> torch.Tensor:
+        staged = self._pinned(sum(map(len, parts)))
+        view, at = host_view(staged), 0
+        for part in parts:
+            view[at : at + len(part)] = part
+            at += len(part)
+        return self._device.allocate(at).copy_(staged, non_blocking=True)
 
     def _fetch(self, memory: torch.Tensor, window: Window) -> tuple[Window, torch.Tensor]:
         return window, self._pinned(window.nbytes).copy_(window.of(memory), non_blocking=True)
 
 
-def _is_large(region: Region) -> bool:
-    return region.before.repeats
-
-
-def _batches(regions: Sequence[Region]) -> Iterator[Sequence[Region]]:
-    return (regions[first : first + _REGIONS_AT_ONCE] for first in range(0, len(regions), _REGIONS_AT_ONCE))
+def _batches(regions: Sequence[Region]) -> Iterator[tuple[list[Region], list[Region]]]:
+    """Those for the kernel, and those small enough to copy."""
+    for first in range(0, len(regions), _REGIONS_AT_ONCE):
+        batch = regions[first : first + _REGIONS_AT_ONCE]
+        yield [r for r in batch if r.before.repeats], [r for r in batch if not r.before.repeats]
 
 
 def _block_count(region: Region) -> int:
@@ -154,15 +166,14 @@ def _blocks(region: Region, first: int, count: int) -> Window:
 
 def _sampled(region: Region) -> list[int]:
     count = _block_count(region)
-    return sorted({0, secrets.randbelow(count), count - 1})
+    return sorted({0, _RANDOM.randrange(count), count - 1})
 
 
-def _mismatched(region: Region, matched: torch.Tensor, nonce: int) -> list[int]:
+def _mismatched(region: Region, matched: Array, nonce: int) -> list[int]:
     """Blocks in which the bytes that matched are not all the bytes there are."""
-    short = matched.numpy().view(np.int32) != nonce + BLOCK
-    last = len(short) - 1
-    short[last] = matched.numpy().view(np.int32)[last] != nonce + region.before.nbytes - last * BLOCK
-    return list(map(int, np.flatnonzero(short)))
+    last = _block_count(region) - 1
+    short = np.flatnonzero(matched[:last] != nonce + BLOCK).tolist()
+    return short + [last] * (int(matched[last]) != nonce + region.before.nbytes - last * BLOCK)
 
 
 def _runs(blocks: list[int]) -> Iterator[tuple[int, int]]:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 KERNEL_THRESHOLD = 64 << 20
 """Below this, staging through the host costs less than loading the kernel."""
-_SMALLEST_ALLOCATION = 512
+_HOLE = 4 * 512
+"""Room for a few of the allocator's smallest blocks."""
 
 
 class Arenas:
@@ -55,7 +56,7 @@ class Arenas:
         transfer = self.transfer_for(blueprint.size)
         # Leave a hole just before the arena. If the library takes a scratch tensor from torch's allocator and
         # overruns it, it is then likely to hit our first guard zone instead of memory that nobody checks.
-        hole = None if self.device.is_host else self.device.allocate(_SMALLEST_ALLOCATION)
+        hole = None if self.device.is_host else self.device.allocate(_HOLE)
         memory = self.device.allocate(blueprint.size)
         del hole
         transfer.fill(memory, blueprint.regions)

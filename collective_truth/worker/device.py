@@ -1,6 +1,8 @@
 """The little that is asked of a device: allocate, copy and wait. Its operators are suspects, and never used."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -50,6 +52,24 @@ class Device:
     @property
     def has_streams(self) -> bool:
         return not self.is_host and hasattr(self.module, "Stream")
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return self.module.Stream()
+
+    def fork(self) -> Callable[[], AbstractContextManager[None]]:
+        """Marks this point. The context's copies follow only the work before it, and are complete when it ends."""
+        if not self.has_streams:
+            return nullcontext
+        self._side_stream.wait_stream(self.module.current_stream())
+
+        @contextmanager
+        def aside() -> Iterator[None]:
+            with self.module.stream(self._side_stream):
+                yield
+            self._side_stream.synchronize()
+
+        return aside
 
     @property
     def has_graphs(self) -> bool:

@@ -1,59 +1,70 @@
-"""The one device kernel: it copies a tile over a buffer, or compares the two. It knows bytes only."""
+"""The one device kernel: it copies tiles over regions of a buffer, or compares them. It knows bytes only."""
 
 import triton
 import triton.language as tl
 
 MAX_PROGRAMS = 65_535
+LINE = 128
+"""Vectors start on a boundary of this many bytes: stores that straddle cache lines are a quarter slower."""
 STEP = 4096
 """32-bit words that a program moves at a time."""
 WARPS = 8
 
 
-@triton.jit(do_not_specialize=["head", "blocks", "nbytes", "nonce"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["stride", "nonce"])  # type: ignore[untyped-decorator]
 def sweep(  # type: ignore[no-untyped-def]  # Triton reads annotations as the types of kernel arguments
-    data_words,  # noqa: ANN001
-    tile_words,  # noqa: ANN001
+    memory,  # noqa: ANN001
+    parcel,  # noqa: ANN001
     rotations,  # noqa: ANN001
     matched,  # noqa: ANN001
-    head: tl.int32,
-    blocks: tl.int64,
-    nbytes: tl.int64,
+    stride: tl.int64,
     nonce: tl.int32,
     check: tl.constexpr,
     block_bytes: tl.constexpr,
+    line: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    """`data_words` starts at the first 16-byte boundary, `head` bytes into the message.
+    """The grid's second axis is the region; along the first, programs share out its blocks.
 
-    `tile_words` starts `head` bytes into the tile, which is stored twice over, so the two are aligned alike. Each
-    block is whole 16-byte vectors, with up to 15 single bytes on either side. A check stores, for each block,
-    `nonce` plus the number of bytes that matched.
+    A region's `head` is the bytes before its first line boundary. `parcel` holds each region's tile, turned by its
+    head so that tile and data are aligned alike, and then each region's offset and size as two int64. A block is
+    its head, whole 16-byte vectors, and up to 15 bytes more. A check stores, in row `region` of `matched`, `nonce`
+    plus the number of bytes that matched in each block.
     """
-    data_bytes = data_words.to(tl.pointer_type(tl.int8)) - head
-    tile_bytes = tile_words.to(tl.pointer_type(tl.int8)) - head
+    region = tl.program_id(1)
+    table = (parcel + tl.num_programs(1) * block_bytes).to(tl.pointer_type(tl.int64))
+    offset, nbytes = tl.load(table + 2 * region), tl.load(table + 2 * region + 1)
+    first_line = (offset + line - 1) // line
+    head = (first_line * line - offset).to(tl.int32)
+    tile = parcel + region * block_bytes
+    tile_words = tile.to(tl.pointer_type(tl.int32))
+    data_words = memory.to(tl.pointer_type(tl.int32)) + first_line * (line // 4)
     block = tl.program_id(0).to(tl.int64)
-    while block < blocks:
+    while block * block_bytes < nbytes:
         length = tl.minimum(nbytes - block * block_bytes, block_bytes).to(tl.int32)
         vectors = tl.maximum(length - head, 0) // 16
         turn = tl.load(rotations + block) // 16
+        lane = tl.arange(0, 2 * line)
+        byte = tl.where(lane < head, lane, lane + vectors * 16)
+        at_edge = byte < length
+        edge_truth = tl.load(tile + ((turn * 16 + byte - head) & (block_bytes - 1)), mask=at_edge)
+        edge = memory + offset + block * block_bytes + byte
+        if check:
+            edge_same = (at_edge & (tl.load(edge, mask=at_edge) == edge_truth)).to(tl.int32)
+        else:
+            tl.store(edge, edge_truth, mask=at_edge)
         same = tl.zeros([step], tl.int32)
         for first in tl.static_range(0, block_bytes // 4, step):
             word = first + tl.arange(0, step)
             inside = word < vectors * 4
-            truth = tl.load(tile_words + turn * 4 + word, mask=inside)
+            # The tile wraps only between vectors, which the compiler cannot work out.
+            source = tl.max_contiguous(tl.multiple_of((turn * 4 + word) & (block_bytes // 4 - 1), 4), 4)
+            truth = tl.load(tile_words + source)
             place = data_words + block * (block_bytes // 4) + word
             if check:
                 same += (inside & (tl.load(place, mask=inside) == truth)).to(tl.int32)
             else:
                 tl.store(place, truth, mask=inside)
-        lane = tl.arange(0, 32)
-        byte = tl.where(lane < head, lane, lane + vectors * 16)
-        at_edge = byte < length
-        edge_truth = tl.load(tile_bytes + turn * 16 + byte, mask=at_edge)
-        edge = data_bytes + block * block_bytes + byte
         if check:
-            edge_same = (at_edge & (tl.load(edge, mask=at_edge) == edge_truth)).to(tl.int32)
-            tl.store(matched + block, nonce + 4 * tl.sum(same) + tl.sum(edge_same))
-        else:
-            tl.store(edge, edge_truth, mask=at_edge)
+            tl.store(matched + region * stride + block, nonce + 4 * tl.sum(same) + tl.sum(edge_same))
         block += tl.num_programs(0)

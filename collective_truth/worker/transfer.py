@@ -57,7 +57,7 @@ class Window(NamedTuple):
         return self.spans[-1].offset + self.spans[-1].length - self.spans[0].offset
 
     def of(self, memory: torch.Tensor) -> torch.Tensor:
-        return memory[self.spans[0].offset : self.spans[0].offset + self.nbytes]
+        return memory.narrow(0, self.spans[0].offset, self.nbytes)
 
     def _parts(self, staged: torch.Tensor) -> Iterator[tuple[Span, memoryview]]:
         view, base = host_view(staged), self.spans[0].offset

@@ -7,7 +7,6 @@ from itertools import combinations
 from typing import Any
 
 from collective_truth.analysis.audit import audit_doubts, fate
-from collective_truth.analysis.bounds import upper_bound
 from collective_truth.analysis.fingerprints import compare, is_identity
 from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result, Trial
 from collective_truth.analysis.selftest import FaultRow, fault_rows
@@ -86,7 +85,7 @@ def arms(run: Result) -> Plot | None:
         for arm in shown
     ]
     total = sum((arm.counts for arm in run.arms), Counter[str]())
-    bound = words.percent(upper_bound(total["wrong"], total["wrong"] + total["pass"]))
+    bound = words.percent(run.bound)
     unit = "devices" if any(arm.observed.library == "Gloo" for arm in shown) else "channels"
     data = {"rows": rows, "total": {**_tally(total), "bound": bound}, "unit": unit}
     legend = "Rate: the 95% upper bound on the share of cold starts that go wrong. A dash: not recorded."
