@@ -151,7 +151,12 @@ def test_three_crashes_in_a_row_skip_that_collective_and_hide_nothing_else(sweep
 
 
 def test_an_exception_on_every_rank_is_an_error_unless_it_is_a_known_refusal(sweep, tmp_path):
-    text = "import collective_truth\ndef boom(*a, **k): raise RuntimeError('boom')\ncollective_truth.override('broadcast', boom)"
+    text = """
+import collective_truth
+def boom(*args, **kwargs):
+    raise RuntimeError("boom")
+collective_truth.override("broadcast", boom)
+"""
     result = sweep(cases=("broadcast/int8/n=3/root=0", "all_gather.list/int8/n=3"), imports=plugin(tmp_path, text))
     assert list(case_outcomes(result).values()) == ["broke", "pass"] and result.verdict == "inconclusive"
 

@@ -50,5 +50,5 @@ def _several_ranks(shares: Array, ranks: Sequence[int], got: Array, places: Arra
     if np.isin(times, (0, 1, 2)).all() and (times != 1).sum() > 1 and len(set(times)) > 1:
         result = times.astype(shares.dtype) @ shares
         for count, kind, words in ((0, "contribution-missing", "lacks"), (2, "contribution-doubled", "counts twice")):
-            if named := [str(ranks[rank]) for rank in np.flatnonzero(times == count)]:
+            if named := [str(ranks[rank]) for rank in np.flatnonzero(times == count).tolist()]:
                 yield kind, f"{words} the share of rank{'s' * (len(named) > 1)} {', '.join(named)}", result

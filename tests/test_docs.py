@@ -1,0 +1,77 @@
+"""Every example in the manual, as docs/internals.md describes; and the ways of installing."""
+
+import os
+import re
+import shlex
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, command
+from markdown_it import MarkdownIt
+
+from collective_truth.oracle.kinds import KINDS
+from collective_truth.plan.suites import SUITES
+from collective_truth.worker.faults import FAULTS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = {"collective-truth": "collective_truth", "torchrun": "torch.distributed.run", "pytest": "pytest"}
+
+
+def examples(page):
+    return [
+        (token.info, token.content)
+        for token in MarkdownIt().parse(page.read_text())
+        if token.type == "fence" and token.info
+    ]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples(page, tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    for language, text in examples(page):
+        if language == "yaml":
+            (tmp_path / "plan.yaml").write_text(text)
+        lines = {"sh": text.splitlines(), "yaml": ["collective-truth run plan.yaml --dry-run"], "python": []}[language]
+        for line in lines:
+            program, *words = shlex.split(line, comments=True) + ["--dry-run"] * ("# on a GPU" in line)
+            ran = command(*words, prefix=[sys.executable, "-m", MODULES[program]], cwd=tmp_path)
+            assert ran.code == int((re.search(r"# exits (\d)", line) or "00")[1]), f"{line}\n{ran.out}\n{ran.err}"
+        if language == "python":
+            ran = command(text, prefix=[sys.executable, "-c"], cwd=tmp_path)
+            assert ran.code == 0, ran.err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+
+
+@pytest.mark.parametrize(("page", "names"), [("faults.md", FAULTS), ("cases.md", KINDS), ("cases.md", SUITES)])
+def test_the_manual_lists_them_all(page, names):
+    assert [name for name in names if f"`{name}`" not in (ROOT / "docs" / page).read_text()] == []
+
+
+def test_a_wheel_runs_a_bundled_plan_outside_the_checkout(tmp_path):
+    built = command("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, prefix=[sys.executable], cwd=ROOT)
+    assert built.code == 0, built.err
+    site = tmp_path / "site-packages"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    env = {"PYTHONPATH": str(site)}
+    where = command(
+        "from collective_truth.plan.files import find_plan as f; print(f('gloo'))",
+        prefix=[sys.executable, "-c"],
+        cwd=tmp_path,
+        env=env,
+    )
+    assert Path(where.out.strip()).is_relative_to(site)
+    assert list(site.rglob("*.jinja")) and os.path.exists(site / "collective_truth/py.typed")
+    assert (
+        command("run", "rccl-6565", "--backend=gloo", "--repeats=1", "--format=html", cwd=tmp_path, env=env).code == 0
+    )
