@@ -8,7 +8,7 @@ from collective_truth.launch.progress import Progress, for_terminal
 from collective_truth.launch.running import Job
 from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm
-from collective_truth.plan.request import Request, check_arm_name, check_variable
+from collective_truth.plan.request import Request, check_arm_name, check_variable, texts
 
 
 def run(
@@ -46,12 +46,12 @@ def run(
             Arm(check_arm_name(name), 0, {key: check_variable(key, str(value)) for key, value in env.items()})
             for name, env in (arms or {}).items()
         ),
-        collectives=_texts(collectives),
-        dtypes=_texts(dtypes),
+        collectives=texts(collectives),
+        dtypes=texts(dtypes),
         counts=tuple(counts),
-        cases=_texts(cases),
-        inject=_texts(inject),
-        imports=_texts(imports),
+        cases=texts(cases),
+        inject=texts(inject),
+        imports=texts(imports),
         cold=cold,
         timeout=timeout,
         duration=duration,
@@ -60,8 +60,3 @@ def run(
     )
     request = load_request(None if plan is None else str(plan), flags)
     return Job(request, Path(out) if out else None, resume, for_terminal() if progress else Progress()).run_here()
-
-
-def _texts(given: Sequence[str | Path]) -> tuple[str, ...]:
-    """A lone string is one item, not a sequence of letters."""
-    return (given,) if isinstance(given, str) else tuple(map(str, given))

@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ import torch.distributed as dist
 from collective_truth.analysis.result import Finding
 from collective_truth.backends import backend_for
 from collective_truth.errors import CorruptionError, InconclusiveError, UsageError
-from collective_truth.plan.cases import CONTROL, Case
+from collective_truth.evidence.folder import Record
+from collective_truth.plan.cases import Case, control_case
 from collective_truth.plan.injection import parse_injection
+from collective_truth.plan.request import texts
 from collective_truth.plan.suites import preflight_cases, suite_cases
 from collective_truth.worker.agreement import Agreement, NoAgreement
 from collective_truth.worker.arena import Arenas
@@ -66,21 +68,20 @@ def check(
     if dist.get_rank(group) < 0:
         raise UsageError("this rank is not a member of the group")
     own = {canonical_name(name): function for name, function in (functions or {}).items()}
-    cases = _cases(
-        dist.get_world_size(group),
-        suite,
-        collectives or [row for name in own for row in CALLED_BY[name]],
-        dtypes,
-        counts,
-    )
+    collectives, dtypes, inject = map(texts, (collectives, dtypes, inject))
+    chosen = collectives or [row for name in own for row in CALLED_BY[name]]
+    cases = _cases(dist.get_world_size(group), suite, chosen, dtypes, counts)
     for spec in inject:
         parse_injection(spec, dist.get_world_size())
+    parts, doubts = [], []
     try:
-        checker, with_faults = live_checker(group, device, own, inject, timeout)
-        mine = _run(checker, cases, with_faults)
-        outcome = _merge(checker.agreement.gather("outcome", json.dumps(mine), checker.everyone.ranks))
-    except NoAgreement as silence:
-        outcome = Check((), (f"{silence}; every rank of the group must call check",), 0)
+        live = Live(group, device, own, timeout)
+        parts = [live.run(cases, inject)]
+        parts = [json.loads(text) for text in live.agreement.gather("outcome", json.dumps(parts[0]), live.team.ranks)]
+    except (NoAgreement, dist.DistError) as silence:  # what this rank saw still stands
+        doubts = [f"{silence}: a rank has died, or did not call check"]
+    required = {name: CALLED_BY[name] for name in own} | {name: [name] for name in collectives}
+    outcome = _merge(parts, doubts or _hollow(parts, required, inject))
     if raises and outcome.findings:
         first = outcome.findings[0]
         raise CorruptionError(
@@ -100,33 +101,58 @@ def _cases(
     return list(preflight_cases())
 
 
-def live_checker(
-    group: Any, device: torch.device | str | None, functions: Functions, inject: Sequence[str], timeout: float
-) -> tuple[Checker, Callable[[Sequence[str]], Any]]:
-    """A checker on the current device and stream; and a way to get its functions with other faults planted."""
-    rank, ranks, everyone = dist.get_rank(), dist.get_process_group_ranks(group), range(dist.get_world_size())
-    name, chosen = _backend_and_device(group, device)
-    store = dist.distributed_c10d._get_process_group_store(group)
-    turn = store.add(f"collective-truth/turn/{rank}", 1)  # keeps each call's keys apart
-    agreement = Agreement(dist.PrefixStore(f"collective-truth/{turn}", store), rank, timeout)
-    seed = agreement.gather("seed", secrets.token_hex(8), ranks[:1])[0]
+class Live:
+    """One check's state, on the current device and stream."""
 
-    def with_faults(specs: Sequence[str]) -> Any:
-        return boundary(
-            {**OVERRIDES, **functions}, Injector(specs, rank, chosen, 0, lambda spec: None, everyone, len(everyone))
+    def __init__(self, group: Any, device: torch.device | str | None, functions: Functions, timeout: float) -> None:
+        self._rank, ranks, self._functions = (
+            dist.get_rank(),
+            dist.get_process_group_ranks(group),
+            {**OVERRIDES, **functions},
+        )
+        name, self._device = _backend_and_device(group, device)
+        store = dist.distributed_c10d._get_process_group_store(group)
+        turn = store.add(f"collective-truth/turn/{self._rank}", 1)  # keeps each call's keys apart
+        self.agreement = Agreement(dist.PrefixStore(f"collective-truth/{turn}", store), self._rank, timeout)
+        self.team = Team(group, ranks, ranks.index(self._rank))
+        self._found: list[dict[str, Any]] = []
+        self._fired: set[str] = set()
+        self.checker = Checker(
+            arenas=Arenas(self._device),
+            functions=self._with_faults(()),
+            trial=self.agreement.gather("seed", secrets.token_hex(8), ranks[:1])[0],
+            everyone=self.team,
+            members=range(dist.get_world_size()),
+            agreement=self.agreement,
+            refusal=lambda error: refusal_reason(error, backend_for(name).is_refusal),
+            on_finding=self._found.append,
         )
 
-    checker = Checker(
-        arenas=Arenas(chosen),
-        functions=with_faults(inject),
-        trial=seed,
-        everyone=Team(group, ranks, ranks.index(rank)),
-        members=everyone,
-        agreement=agreement,
-        refusal=lambda error: refusal_reason(error, backend_for(name).is_refusal),
-        on_finding=lambda finding: None,
-    )
-    return checker, with_faults
+    def _with_faults(self, specs: Sequence[str]) -> Any:
+        world = dist.get_world_size()
+        return boundary(
+            self._functions, Injector(specs, self._rank, self._device, 0, self._fired.add, range(world), world)
+        )
+
+    def run(self, cases: list[Case], inject: Sequence[str]) -> Record:
+        """This rank's part of the outcome."""
+        mine: Record = {"rank": self._rank, "findings": [], "doubts": [], "passed": 0, "compared": []}
+        checked = []
+        try:
+            self.checker.functions = self._with_faults(inject)
+            for case in cases:
+                outcome = self.checker.run(case)
+                mine["passed"] += outcome.word == "pass"
+                mine["compared"] += [case.call, case.collective] if outcome.nbytes else []
+                mine["findings"] += [{**self._found.pop(), "case": case.id}] if self._found else []
+                checked += [case] if outcome.word in ("pass", "wrong") else []
+            self.checker.functions = self._with_faults(["first-call@all"])
+            self.checker.run(control_case(checked))
+            if [found["wrong"] for found in self._found] != [1]:
+                mine["doubts"].append(f"rank {self._rank} did not find exactly the one bit flipped as a control")
+        except Exception as error:  # the other ranks must hear of it, to end alike
+            mine["doubts"].append(f"rank {self._rank}: {type(error).__name__}: {error}")
+        return {**mine, "compared": sorted(set(mine["compared"])), "fired": sorted(self._fired)}
 
 
 def _backend_and_device(group: Any, asked: torch.device | str | None) -> tuple[str, Device]:
@@ -141,30 +167,18 @@ def _backend_and_device(group: Any, asked: torch.device | str | None) -> tuple[s
     return by_kind[device.type], Device(device, sharers=dist.get_world_size(group) if device.type == "cpu" else 1)
 
 
-def _run(checker: Checker, cases: list[Case], with_faults: Callable[[Sequence[str]], Any]) -> dict[str, Any]:
-    rank, world = dist.get_rank(), len(checker.everyone.ranks)
-    seen: list[dict[str, Any]] = []
-    mine: dict[str, Any] = {"rank": rank, "findings": [], "doubts": [], "passed": 0, "bytes": 0}
-    checker.on_finding, checked = seen.append, []
-    try:
-        for case in cases:
-            outcome = checker.run(case)
-            mine["passed"] += outcome.word == "pass"
-            mine["bytes"] += outcome.nbytes
-            mine["findings"] += [{**seen.pop(), "case": case.id}] if seen else []
-            checked += [case] if outcome.word in ("pass", "wrong") else []
-        control = next((case for case in checked if case.suits_control(world)), CONTROL)
-        checker.functions = with_faults(["first-call@all"])
-        checker.run(replace(control, count=CONTROL.count))
-        if [found["wrong"] for found in seen] != [1]:
-            mine["doubts"].append(f"rank {rank} did not find exactly the one bit that was flipped as a control")
-    except Exception as error:  # the other ranks must hear of it, to end alike
-        mine["doubts"].append(f"rank {rank}: {type(error).__name__}: {error}")
-    return mine
+def _hollow(parts: list[Record], required: Mapping[str, Sequence[str]], inject: Sequence[str]) -> list[str]:
+    """Ways in which a check can pass without having tested what was asked."""
+    compared, fired = ({word for part in parts for word in part[key]} for key in ("compared", "fired"))
+    return [
+        *(f"no case of {name} was checked" for name, calls in required.items() if compared.isdisjoint(calls)),
+        *(f"the injected fault {spec} never fired" for spec in inject if spec not in fired),
+        *(["an injected fault changed no result"] if inject and not any(part["findings"] for part in parts) else []),
+        *([] if compared else ["nothing was checked"]),
+    ]
 
 
-def _merge(texts: list[str]) -> Check:
-    parts = [json.loads(text) for text in texts]
+def _merge(parts: list[Record], doubts: list[str]) -> Check:
     findings = (
         Finding(
             "live",
@@ -180,7 +194,5 @@ def _merge(texts: list[str]) -> Check:
         for part in parts
         for f in part["findings"]
     )
-    doubts = [doubt for part in parts for doubt in part["doubts"]]
-    if not any(part["bytes"] for part in parts):
-        doubts.append("nothing was checked")
-    return Check(tuple(findings), tuple(doubts), min(part["passed"] for part in parts))
+    own_doubts = (doubt for part in parts for doubt in part["doubts"])
+    return Check(tuple(findings), (*own_doubts, *doubts), min((part["passed"] for part in parts), default=0))

@@ -26,16 +26,19 @@ def lossy(tensor, **options):
         tensor.copy_(tensor.bfloat16())
     return dist.all_reduce(tensor, **options)
 
+calls = []
+
 def failing(tensor, **options):
     dist.all_reduce(tensor, **options)
-    if dist.get_rank() == 2 and len(tensor) == 64:
+    if dist.get_rank() == 2 and len(tensor) == 64 and (calls.append(1) or len(calls) == 2):  # in the last call
         raise RuntimeError("boom")
 
 dist.init_process_group("gloo")
 before, pair = states(), dist.new_group([1, 2])
 seen = {"clean": outcome(), "again": outcome(), "injected": outcome(inject=["bitflip@1"])}
 seen["lossy"] = outcome(functions={"all_reduce": lossy})
-seen["failing"] = outcome(functions={"all_reduce": failing}, counts=[5], suite="upstream")
+seen["failing"] = outcome(functions={"all_reduce": failing}, counts=[64], dtypes=["int8"], suite="upstream")
+seen["idle"] = outcome(functions={"all_reduce": lossy}, collectives="broadcast", inject="avg-as-sum@1")
 seen["pair"] = outcome(pair, inject=["zeroed@2"]) if dist.get_rank() else None
 seen["state_kept"] = states() == before
 dist.all_reduce(total := torch.ones(1))
@@ -53,6 +56,7 @@ def test_check_ends_alike_on_every_rank_and_leaves_the_job_alone(tmp_path):
     assert (one["clean"], one["again"], one["state_kept"], one["job_goes_on"]) == ("clean", "clean", True, 3)
     assert one["injected"][::2] == ["CorruptionError", [1]] and one["pair"][::2] == ["CorruptionError", [2]]
     assert one["lossy"][::2] == ["CorruptionError", [0, 1, 2]]
+    assert one["idle"] == ["InconclusiveError", "no case of all_reduce was checked", []]
     assert one["failing"] == ["InconclusiveError", "rank 2: RuntimeError: boom", []]
 
 

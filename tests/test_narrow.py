@@ -37,6 +37,17 @@ collective_truth.override("all_reduce", all_reduce)
 """
 
 
+CHOOSY = """
+import torch.distributed as dist, collective_truth
+def all_reduce(tensor, **k):
+    if len(tensor) % 8:
+        raise NotImplementedError("only multiples of 8")
+    dist.all_reduce(tensor, **k)
+    tensor[63:64] += 1
+collective_truth.override("all_reduce", all_reduce)
+"""
+
+
 def shrink(result, tmp_path, *words):
     return command("shrink", result.path, "--format=json", "--out", tmp_path / "shrunk", *words)
 
@@ -45,7 +56,26 @@ def test_a_findings_command_replays_the_very_same_bytes(corrupt_run, tmp_path):
     result = load(corrupt_run)
     finding = result.findings[-1]
     ran = command(*shlex.split(replay_command(result, finding))[1:], "--out", tmp_path)
-    assert ran.code == 1 and finding.trial == 1 and load(tmp_path).findings == [finding]
+    assert ran.code == 1 and finding.trial == 1 and load(tmp_path).findings == result.trials[1].findings
+
+
+def test_inherited_settings_are_replayed_and_shrunk_too(tmp_path):
+    asked = ["--backend=gloo", "--case", GATHER.format(2), "--repeats=1", "--inject=bitflip@1:when=GLOO_BAD=1"]
+    exported = {"GLOO_BAD": "1", "GLOO_FINE": "1"}
+    assert command("run", *asked, "--out", tmp_path / "run", env=exported).code == 1
+    assert command("replay", tmp_path / "run", cwd=tmp_path).code == 1
+    ran = command("shrink", tmp_path / "run", "--format=json", cwd=tmp_path, env=exported)
+    assert ran.json["variables"] == {"GLOO_BAD": "1"}
+
+
+def test_a_size_that_is_refused_has_not_passed(sweep, tmp_path):
+    (tmp_path / "choosy.py").write_text(CHOOSY)
+    result = sweep(
+        cases=("all_reduce/int32/n=8/op=sum", "all_reduce/int32/n=200/op=sum"), imports=(str(tmp_path / "choosy.py"),)
+    )
+    assert all(control.caught for control in result.controls)
+    found = shrink(result, tmp_path, "--trust").json
+    assert (found["largest_passing"], found["smallest_failing"], found["script_fails"]) == (56, 64, True)
 
 
 def test_a_strangers_code_runs_only_with_consent(sweep, tmp_path):

@@ -124,6 +124,13 @@ def test_a_hidden_cast_to_bfloat16_shows():
     assert not accepted(truth, reduce(np.add, narrowed).tobytes())
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8_e4m3fn"])
+def test_sums_have_fractions_both_signs_and_range(dtype):
+    first, second = (share.astype(float) for share in inputs_of(Truth("t", Case("all_reduce", dtype, 257, "sum"), 2)))
+    assert (first * second < 0).any() and (first * second > 0).any() and (first != np.trunc(first)).any()
+    assert dtype == "float8_e4m3fn" or np.abs(first).max() > np.finfo(np.float16).max
+
+
 def test_payloads_differ_by_trial_case_round_source_destination_and_position():
     def tile(trial="1/a/0", count=512, number=0, source=0, destination=1):
         truth = Truth(trial, Case("all_to_all.list", "int64", count), 4, number)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collective_truth.errors import UsageError
-from collective_truth.plan.cases import case_order, parse_case
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import COLLECTIVES
 from collective_truth.plan.dtypes import DTYPES, OPS
 from collective_truth.plan.files import bundled_plans, load_request
@@ -148,6 +148,7 @@ def test_any_edit_gives_a_plan_that_checks_something_or_a_refusal(tmp_path_facto
         (["--inject", "bitflip@2"], "rank that does not exist"),
         (["--arm", "a:B"], "cannot read --arm"),
         (["--arm", "a:", "--arm", "a:"], "duplicate arm name"),
+        (["--suite=standard", "--case=broadcast/int8/n=1/root=0"], "cannot be combined"),
         (["--backend", "rccl"], "not built with RCCL"),
     ],
 )
@@ -181,8 +182,8 @@ def test_flags_choose_cases_directly():
 
 
 def test_each_collective_gets_to_go_first():
-    ids = [case.id for case in suite_cases("quick", 2)]
-    orders = [case_order(ids, trial) for trial in range(len(COLLECTIVES))]
+    plan = Request().resolve("gloo", "cpu", 2)
+    ids, orders = plan.cases, [plan.order(trial) for trial in range(len(COLLECTIVES))]
     assert [parse_case(ids[order[0]]).call for order in orders] == list(COLLECTIVES)
     assert all(sorted(order) == list(range(len(ids))) for order in orders)
 

@@ -181,6 +181,32 @@ def test_a_checker_that_sees_nothing_misses_its_control(sweep, tmp_path):
     assert result.verdict == "inconclusive" and "control was missed" in result.doubts[0]
 
 
+def test_a_named_collective_or_an_override_that_went_unchecked_is_not_clean(sweep, tmp_path):
+    text = """
+import collective_truth
+def refuse(*args, **kwargs):
+    raise NotImplementedError
+collective_truth.override("all_reduce", refuse)
+"""
+    result = sweep(collectives=("all_reduce", "broadcast"), imports=plugin(tmp_path, text))
+    assert result.verdict == "inconclusive" and "checked no case of all_reduce" in result.doubts[0]
+    assert result.doubts[1].startswith("no checked case called") and "was tested" not in FORMATS["text"]([result])
+
+
+def test_a_wait_that_returns_early_is_caught(sweep, tmp_path):
+    text = """
+import torch.distributed as dist, collective_truth
+from collective_truth.worker.device import Device
+pending = []
+class Early:
+    def wait(self): pass
+collective_truth.override("all_reduce", lambda t, async_op, **k: pending.append((t, k)) or Early())
+Device.synchronize = lambda self: [dist.all_reduce(t, **k) for t, k in (pending.pop(0) for _ in list(pending))]
+"""
+    result = sweep(cases=("all_reduce/float32/n=64/op=sum/mode=late",), imports=plugin(tmp_path, text))
+    assert {finding.kind for finding in result.findings} == {"never-written"}
+
+
 def test_a_fault_that_never_fires_is_not_clean(sweep):
     assert sweep(suite="upstream", inject=("avg-as-sum@0",)).doubts == ["the injected fault avg-as-sum@0 never fired"]
 

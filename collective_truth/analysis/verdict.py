@@ -14,6 +14,7 @@ from collective_truth.analysis.trials import judge_trial, observe
 from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, read_runs
+from collective_truth.plan.cases import parse_case
 
 
 def load(*paths: Path | str) -> Result:
@@ -52,6 +53,7 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     result.controls = judge_controls(by_role["control"], plan.nproc)
     result.suspects = find_suspects(result.findings, by_role["stage"], result.nodes, plan.nproc)
     result.doubts += control_doubts(result.controls)
+    result.doubts += _hollow(result)
     result.doubts += _unproven(result, backend) if read_logs else []
     return result
 
@@ -109,6 +111,24 @@ def _arm_doubts(arm: ArmResult) -> Iterator[str]:
     for outcome, verb in words.items():
         if count := arm.counts[outcome]:
             yield f"{count} of {arm.planned} trials of arm {arm.name} {verb}"
+
+
+def _hollow(result: Result) -> Iterator[str]:
+    """Ways in which trials can pass without having tested what was asked."""
+    plan = result.plan
+    masks = {
+        name: sum(1 << n for n, case in enumerate(plan.cases) if parse_case(case).is_of(name)) for name in plan.required
+    }
+    passing = [trial for trial in result.trials if trial.outcome == "pass"]
+    unchecked = ((trial.arm, name) for trial in passing for name, mask in masks.items() if not trial.passed & mask)
+    for arm, name in dict.fromkeys(unchecked):
+        yield f"arm {arm} checked no case of {name}: all were unsupported or skipped"
+    software = [record for trial in passing for record in trial.software]
+    idle = sorted({function for record in software for function in record.get("idle_overrides", {}).values()})
+    if idle and not any(record.get("overrides") for record in software):
+        yield f"no checked case called {', '.join(idle)}"
+    if passing and len(passing) == len(result.trials) and any(trial.firings for trial in passing):
+        yield "an injected fault fired, and changed no result"
 
 
 def _unproven(result: Result, backend: Backend) -> list[str]:

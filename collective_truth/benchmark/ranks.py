@@ -14,7 +14,7 @@ import torch.distributed as dist
 from collective_truth import check
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.suites import suite_cases
-from collective_truth.preflight import live_checker
+from collective_truth.preflight import Live
 from collective_truth.worker.events import Events
 from collective_truth.worker.signatures import FUNCTIONS
 
@@ -33,7 +33,7 @@ def small_cases(events: Events) -> list[float]:
 
         return call
 
-    checker, _ = live_checker(dist.group.WORLD, None, {}, (), 60)
+    checker = Live(dist.group.WORLD, None, {}, 60).checker
     for name in FUNCTIONS:
         setattr(checker.functions, name, timed(getattr(checker.functions, name)))
     cases = [*suite_cases("upstream", dist.get_world_size()), *suite_cases("quick", dist.get_world_size())]

@@ -12,7 +12,7 @@ from collective_truth.cli.run import printer
 from collective_truth.errors import require_known
 
 ArmName = Annotated[str | None, option("--arm", help="Only this arm.")]
-CaseId = Annotated[str | None, option("--case", help="Only this case.")]
+CaseId = Annotated[str | None, option("--case", help="This case; a replay also makes the calls before it.")]
 
 
 def replay(
@@ -54,7 +54,7 @@ def shrink(
     require_known("format", format, ("text", "json"))
     found = investigate(load(folder), arm, case, parse_seconds(budget), out, trust, Lines().say)
     print(json.dumps(shrink_json(found)) if format == "json" else as_text(shrink_document(found)))
-    raise typer.Exit(0 if found.shrunk.finished else 3)
+    raise typer.Exit(0 if found.complete else 3)
 
 
 def doctor(

@@ -40,6 +40,7 @@ RECORDS: dict[str, Any] = {
         "launch": str,
         "libraries?": {str: _MAYBE_TEXT},
         "overrides?": _TEXTS,
+        "idle_overrides?": _TEXTS,
         "flaggems?": str,
         "library?": str,
         "channels?": int,
@@ -108,6 +109,8 @@ HEADER = {
         "imports": [str],
         "duration": _MAYBE_NUMBER,
         "locate": bool,
+        "required": [str],
+        "rotate": bool,
         "arms": [
             {
                 "name": str,

@@ -7,12 +7,9 @@ from collective_truth.analysis.result import Result
 from collective_truth.analysis.suspects import likeliest_link
 from collective_truth.evidence.spans import from_mask
 from collective_truth.launch.session import Launch, Session
-from collective_truth.plan.cases import Case, parse_case
-from collective_truth.plan.collectives import Seat
+from collective_truth.plan.cases import PLAIN_GATHER, control_case, parse_case
 
 MAX_PAIR_ROUNDS = 16
-
-_DEFAULT_CASE = Case("all_gather.list", "float32", 64)
 
 
 def run_control(session: Session, result: Result) -> None:
@@ -22,16 +19,8 @@ def run_control(session: Session, result: Result) -> None:
         return  # nothing worked, so the run is inconclusive as it is
     # Settings and a call that are known to work here, so that a miss is the checker's and not the library's.
     model = next((trial for trial in trials if trial.outcome == "pass"), trials[0])
-    worked = (parse_case(session.plan.cases[number]) for number in from_mask(model.passed))
-    case = next((replace(c, count=64) for c in worked if _suits_control(c, session.plan.nproc)), _DEFAULT_CASE)
+    case = control_case(parse_case(session.plan.cases[number]) for number in from_mask(model.passed))
     session.launch([Launch("control", model.arm, 0, session.everyone, [0], ["first-call@all"], cases=[case.id])])
-
-
-def _suits_control(case: Case, world: int) -> bool:
-    plain = case == Case(case.call, case.dtype, case.count, case.op, case.root)
-    exact = case.op != "avg" and case.dtype != "bool"  # one flipped bit must be wrong beyond doubt
-    everyone_receives = all(case.row.receives(Seat(me, world, case.root or 0, 1)) for me in {0, world - 1})
-    return plain and exact and everyone_receives and not case.row.rooted
 
 
 def run_stages(session: Session, result: Result) -> None:
@@ -42,7 +31,7 @@ def run_stages(session: Session, result: Result) -> None:
     arm, failing = session.plan.arm(finding.arm), replace(parse_case(finding.case), group=None)
     failing = replace(failing, root=0) if failing.root else failing
     # In an all_gather every slot has one sender and one receiver.
-    cases = list(dict.fromkeys([failing.id, replace(_DEFAULT_CASE, count=max(failing.count, 1)).id]))
+    cases = list(dict.fromkeys([failing.id, replace(PLAIN_GATHER, count=max(failing.count, 1)).id]))
     for groups in stage_rounds(result):
         launches = [
             Launch("stage", arm.name, finding.trial, group, usable, arm.inject, cases=cases)

@@ -1,6 +1,5 @@
 """From a request to a result, for the command line and the Python API alike."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,10 +32,10 @@ class Job:
     def preview(self, world: int | None) -> Plan:
         """The plan, as far as it can be known without starting anything. The backend need not be installed."""
         request = self.request
-        backend = backend_for((request.backends or candidates(request))[0], request.device)
-        if len(request.backends) > 1:
-            with suppress(UsageError):
-                backend = backend_for(candidates(request)[0], request.device)
+        try:
+            backend = backend_for(candidates(request)[0], request.device)
+        except UsageError:
+            backend = backend_for((*request.backends, "gloo")[0].lower(), request.device)
         return request.resolve(backend.name, backend.device or "its own device", world or request.nproc or 2)
 
     def run_here(self) -> Result:

@@ -18,10 +18,16 @@ from collective_truth.launch.stores import file_store
 # torchrun takes options from PET_*; the rest would make it think that it is part of the caller's job.
 _OUTER_JOB = re.compile(r"PET_.*|TORCHELASTIC_.*|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)")
 
+# Supervisors need no store, and starting one can stall for seconds on a reverse name lookup.
+_NO_TCP_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
-def torchrun_command(nproc: int) -> list[str]:
-    """On a free port, so that two runs never collide."""
-    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--max-restarts=0"]
+
+def torchrun_command(nproc: int, meet_in: str | None = None) -> list[str]:
+    """On a free port, so that two runs never collide; or, given a file to meet in, on none."""
+    meeting = (
+        [f"--rdzv-endpoint={meet_in}", "--rdzv-conf=store_type=file"] if meet_in else ["--rdzv-endpoint=127.0.0.1:0"]
+    )
+    options = ["--rdzv-backend=c10d", *meeting, "--local-addr=127.0.0.1", "--max-restarts=0"]
     return [sys.executable, "-m", "torch.distributed.run", *options, f"--nproc-per-node={nproc}"]
 
 
@@ -36,13 +42,13 @@ def local_cluster(nproc: int) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory(prefix="collective-truth-") as scratch, tempfile.TemporaryFile() as output:
         torchrun = subprocess.Popen(
             [
-                *torchrun_command(nproc),
+                *torchrun_command(nproc, f"{scratch}/rendezvous"),
                 f"--log-dir={scratch}",
                 "-m",
                 "collective_truth.launch.supervisor",
                 str(hub.port),
             ],
-            env=outside_any_job(base_environment()) | {"COLLECTIVE_TRUTH_TOKEN": hub.token},
+            env=outside_any_job(base_environment()) | {"COLLECTIVE_TRUTH_TOKEN": hub.token, **_NO_TCP_STORE},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

@@ -11,6 +11,7 @@ from collective_truth.launch.processes import MAX_AHEAD
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.session import Launch, Session
 from collective_truth.launch.watchdog import STARTING
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Arm, Plan
 
 STRIKES = 3
@@ -31,9 +32,7 @@ class Trials:
     def __init__(self, session: Session, progress: Progress, earlier: Sequence[ArmResult] = ()) -> None:
         """`earlier` is what other sessions did."""
         self._session, self._plan, self._progress = session, session.plan, progress
-        calls = [case.partition("/")[0] for case in self._plan.cases]
-        self._collectives = [call.partition(".")[0] for call in calls]
-        self._starts = [calls.index(call) for call in dict.fromkeys(calls)]
+        self._collectives = [parse_case(case).collective for case in self._plan.cases]
         begun = [trial for arm in earlier for trial in arm.trials]
         done = [trial for trial in begun if trial.outcome != "missing"]
         self._begun, self._done = ({(trial.arm, trial.number) for trial in trials} for trials in (begun, done))
@@ -75,8 +74,7 @@ class Trials:
 
     def _trial(self, arm: Arm, number: int, upcoming: Sequence[str]) -> tuple[str, bool]:
         """The outcome, for the progress line only; and whether it hung or never got to a case."""
-        first = self._starts[number % len(self._starts)]
-        remaining = [*range(first, len(self._plan.cases)), *range(first)]
+        remaining = self._plan.order(number)
         seen: set[str] = set()
         streak, last_broken, stillborn = 0, None, False
         for attempt in itertools.count():

@@ -21,7 +21,7 @@ from collective_truth.plan.suites import serving_cases
 BASELINE = "as-is"
 TRIALS = 8
 SIGNIFICANCE = 0.01
-_MOST_TRIALS = 40
+_MOST_TRIALS = 120
 
 
 @dataclass
@@ -82,7 +82,11 @@ def examine(
         diagnosis.comparisons.append(screen := run("screen", list(known.values()), math.ceil(2 * rarity)))
         for number, switch in enumerate(arm.arm.env for arm in screen.arms if not failed(arm) and not screen.stopped):
             # Fresh trials, in turns with the baseline: the screen chose this switch, so it cannot also vouch for it.
-            duel = run(f"confirm-{number}", [{}, switch], min(_MOST_TRIALS, math.ceil(TRIALS * rarity)))
+            duel = run(
+                f"confirm-{number}",
+                [{}, switch],
+                min(_MOST_TRIALS, math.ceil(TRIALS * rarity * (1 if rarity == 1 else 1.5))),
+            )
             diagnosis.comparisons.append(duel)
             if duel.stopped or _supports_switch(duel):
                 diagnosis.workaround = None if duel.stopped else switch
@@ -93,5 +97,8 @@ def examine(
 def _supports_switch(duel: Result) -> bool:
     baseline, switched = duel.arms
     proven = bool(duel.controls) and all(control.caught for control in duel.controls)
-    whole = switched.counts["pass"] == switched.planned
+    # A switch under which the failing call is merely refused has mended nothing.
+    failing = {finding.case for finding in duel.findings} | {broken.case for broken in duel.breaks}
+    needed = sum(1 << number for number, case in enumerate(duel.plan.cases) if case in failing)
+    whole = switched.counts["pass"] == switched.planned and all(t.passed & needed == needed for t in switched.trials)
     return proven and whole and chance_of_no_failure(failed(baseline), baseline.ran, switched.ran) < SIGNIFICANCE

@@ -29,6 +29,11 @@ class Investigation:
     script_says: str = ""
     perf_command: str | None = None
 
+    @property
+    def complete(self) -> bool:
+        """No script can show a fault that we planted ourselves."""
+        return self.shrunk.finished and bool(self.script_fails or self.injected)
+
 
 def investigate(
     result: Result,
@@ -50,12 +55,13 @@ def investigate(
         lab = Lab(
             cluster, stack, request, chosen, target.outcome, bool(target.case), Path(scratch), deadline, target.trial
         )
-        shrunk = Shrinker(lab, target, say).run()
+        shrunk = Shrinker(lab, target, [result.plan.cases[n] for n in result.plan.order(target.trial)], say).run()
     if not shrunk.reproduced:
         return Investigation(shrunk, chosen.inject)
     folder.mkdir(parents=True, exist_ok=True)
     script, backend = folder / "repro.py", backend_for(stack.backend, stack.device)
-    script.write_text(standalone_script(shrunk.setup, backend, chosen, request.imports, shared), "utf-8")
+    overridden = any(record.get("overrides") for trial in result.trials for record in trial.software)
+    script.write_text(standalone_script(shrunk.setup, backend, chosen, request.imports, shared, overridden), "utf-8")
     say("running the standalone script")
     for _ in range(1 if chosen.inject else min(lab.repeats, _MOST_SCRIPT_RUNS)):
         ran = run_script(script, shrunk.setup.nproc, min(result.plan.timeout, 30))

@@ -46,8 +46,8 @@ class Setup:
 
 
 def repeats_for(failures: int, trials: int) -> int:
-    """Trials that a set-up must pass before it is called passing."""
-    return 1 if failures >= trials else math.ceil(math.log(MISS_CHANCE) / math.log1p(-failures / trials))
+    """Trials that a set-up must pass before it is called passing. Six failures in six do not prove a rate of 1."""
+    return math.ceil(math.log(MISS_CHANCE) / math.log1p(-failures / (trials + 1)))
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Lab:
         plan = replace(self.request, arms=(arm,), cases=cases, cold=cold).resolve(
             stack.backend, stack.device, setup.nproc
         )
-        result = self._run(stack, plan)
+        result = self._run(stack, replace(plan, cases=cases))  # an earlier call may be the very same case
         self.next_trial += trials
         self.trials_run += len(result.trials)
         failed = sum(self._failed(trial, setup.case.id) for trial in result.trials)

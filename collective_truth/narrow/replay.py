@@ -1,14 +1,20 @@
 """A stored run, or a part of it, as a request to run it again with the same payloads."""
 
+import os
+import re
 from dataclasses import replace
 
 from collective_truth.analysis.result import Result
+from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError, require_known
+from collective_truth.evidence.portable import Portable
 from collective_truth.launch.resume import request_for, with_local_paths
 from collective_truth.narrow.consent import require_consent
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.request import Request
 
 _MOST_RANKS_FROM_MANY_NODES = 16
+_OF_THE_MACHINE = re.compile(r"(VISIBLE_DEVICES|DEVICE_ORDINAL|LD_LIBRARY_PATH|_VERSION|_IFNAME|_HCA)$")
 
 
 def replay_request(result: Result, arm: str | None, trial: int | None, case: str | None, trusted: bool) -> Request:
@@ -28,11 +34,36 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
             raise UsageError(f"{result.path} has no trial {trial}")
     if case is not None and case not in plan.cases:
         raise UsageError(f"{result.path} has no case {case}")
-    require_consent(replace(plan, arms=arms), trusted)
-    cases = plan.cases if case is None else (case,)
+    # A fault may need the calls that came before it.
+    order = [plan.cases[number] for number in plan.order(arms[0].first_trial)]
+    cases = plan.cases if case is None else tuple(order[: order.index(case) + 1])
+    inherited = _inherited(result)
+    unfamiliar = {name: value for name, value in inherited.items() if os.environ.get(name) != value}
+    require_consent(replace(plan, arms=tuple(replace(each, env=unfamiliar | each.env) for each in arms)), trusted)
+    for name in inherited:
+        os.environ.pop(name, None)  # they belong to the arms now, so that `shrink` can take them away
     request = replace(
-        request_for(plan), name=f"replay-{plan.name}", arms=arms, cases=cases, seed=plan.seed, unsafe=True
+        request_for(plan),
+        name=f"replay-{plan.name}",
+        arms=tuple(replace(each, env=inherited | each.env) for each in arms),
+        cases=cases,
+        seed=plan.seed,
+        unsafe=True,
+        locate=plan.locate and case is None,
+        rotate=plan.rotate and case is None,
+        required=plan.required if case is None else (parse_case(case).call,),
     )
-    request = replace(request, locate=plan.locate and case is None)
     request.check()
     return request
+
+
+def _inherited(result: Result) -> dict[str, str]:
+    """The library settings that reached the run from its shell, less those that only describe its machine."""
+    restore, backend = Portable().restore, backend_for(result.plan.backend)
+    settings = {key.removeprefix("env."): value for key, value in result.fingerprint.items() if key.startswith("env.")}
+    ours = {*result.variables, *backend.debug_variables, *backend.debug_file_variables.values()}
+    return {
+        name: restore(value)
+        for name, value in settings.items()
+        if name not in ours and "<withheld>" not in value and not _OF_THE_MACHINE.search(name)
+    }

@@ -9,13 +9,13 @@ from collective_truth.analysis.summaries import size_of
 from collective_truth.errors import UsageError
 from collective_truth.launch.choice import choose_stack
 from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
-from collective_truth.plan.cases import NO_CALL, Case, case_order, parse_case
+from collective_truth.plan.cases import NO_CALL, Case, parse_case
 from collective_truth.plan.request import Request
 
 T = TypeVar("T")
 
 _CALIBRATION_TRIALS = 6
-_CONFIRMING_TRIALS = 4
+_CONFIRMING_TRIALS = 2
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,9 @@ def fewest(items: Sequence[T], still_fails: Callable[[tuple[T, ...]], bool | Non
 
 
 class Shrinker:
-    def __init__(self, lab: Lab, target: Target, say: Callable[[str], None]) -> None:
-        self._lab, self._say = lab, say
-        cases, request = lab.request.cases, lab.request
-        order = [cases[number] for number in case_order(cases, target.trial)]
+    def __init__(self, lab: Lab, target: Target, order: list[str], say: Callable[[str], None]) -> None:
+        """`order` is the cases of the trial that failed, as it ran them."""
+        self._lab, self._say, request = lab, say, lab.request
         case = target.case or order[0]
         self._earlier = tuple(map(parse_case, order[: order.index(case)]))
         self.found = Shrunk(target, Setup(parse_case(case), request.nproc or 1, tuple(lab.arm.env.items())))
@@ -118,7 +117,7 @@ class Shrinker:
                     break
             if failures:
                 found.setup, found.reproduced, found.rate = setup, True, failures / trials
-                lab.repeats = repeats_for(failures, trials)
+                lab.repeats = repeats_for(failures + found.target.failures, trials + found.target.trials)
                 break
         if not found.reproduced or lab.repeats > MAX_REPEATS:
             found.notes.append(f"It is too rare to pin down: it showed {failures} times in {trials} cold starts here.")
@@ -163,6 +162,8 @@ class Shrinker:
             if not found.largest_passing or not self._fails_at(found.largest_passing, _CONFIRMING_TRIALS * lab.repeats):
                 break
             lab.repeats = min(MAX_REPEATS, 2 * lab.repeats + 1)  # it is rarer than it had seemed
+        if (found.largest_passing or 0) + 1 < smallest:
+            found.notes.append("The sizes just below the smallest failing one were refused, or broke in another way.")
         larger = dict.fromkeys([smallest + 1, smallest + 2, smallest + 3, (smallest // 16 + 1) * 16, 2 * smallest])
         passing = [count for count in larger if lab.fails(found.setup.with_count(count)) is False]
         found.larger_sizes_that_pass = passing
@@ -172,20 +173,24 @@ class Shrinker:
                 "pass. So there is no threshold, and a smaller size that was not tried may fail too."
             )
 
-    def _fails_at(self, count: int, at_least: int = 1) -> bool:
+    def _fails_at(self, count: int, at_least: int = 1) -> bool | None:
         found = self.found
         failing = self._lab.fails(found.setup.with_count(count), at_least)
         if failing:
             found.setup, found.smallest_failing = found.setup.with_count(count), count
-        return bool(failing)
+        return failing
 
     def _bisect(self) -> None:
         found = self.found
-        found.largest_passing, passing = None, 0
-        while passing + 1 < found.setup.case.count:
-            middle = (passing + found.setup.case.count) // 2 if passing else 1
-            if not self._fails_at(middle):
-                found.largest_passing = passing = middle
+        found.largest_passing, floor = None, 0
+        while floor + 1 < found.setup.case.count:
+            middle = (floor + found.setup.case.count) // 2 if floor else 1
+            # Some libraries take only round sizes. A size that cannot be tried has not passed.
+            rounder = dict.fromkeys(middle >> bits << bits for bits in range(middle.bit_length()))
+            tried = ((count, self._fails_at(count)) for count in rounder if count > floor)
+            count, failing = next(((count, failing) for count, failing in tried if failing is not None), (middle, None))
+            if not failing:
+                floor, found.largest_passing = count, found.largest_passing if failing is None else count
 
     def _controls(self) -> None:
         self._say("trying it on Gloo, and with no collective")

@@ -102,7 +102,9 @@ def _regions_of(blueprint: Blueprint, place: TensorPlace, itemsize: int) -> list
     return [slot for region in inside for slot in region.inner or [region]]
 
 
-def standalone_script(setup: Setup, backend: Backend, arm: Arm, imports: tuple[str, ...], shared_device: bool) -> str:
+def standalone_script(
+    setup: Setup, backend: Backend, arm: Arm, imports: tuple[str, ...], shared_device: bool, overridden: bool = False
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         trim_blocks=True,
@@ -125,6 +127,7 @@ def standalone_script(setup: Setup, backend: Backend, arm: Arm, imports: tuple[s
         imports=[*backend.imports, *imports],
         backend=backend,
         arm=arm,
+        overridden=overridden,
         scale=PREMUL_SCALE,
         nan=any((call["case"].values or "").startswith("nan_") for call in calls),  # type: ignore[attr-defined]
     )

@@ -21,7 +21,7 @@ def mistakes(reduction: Reduction, ranks: Sequence[int], got: Array, places: Arr
     world, finish = reduction.world, reduction.finish
 
     def shares(without: int | None = None) -> Iterator[Array]:
-        return (reduction.share(rank) for rank in range(world) if rank != without)
+        return (reduction.scaled(reduction.share(rank)) for rank in range(world) if rank != without)
 
     total = reduction.combined(shares())
     for rank, share in enumerate(shares()):
@@ -46,7 +46,8 @@ def _several_ranks(shares: Array, ranks: Sequence[int], got: Array, places: Arra
     known = shares[:, places].T.astype(np.float64)
     if not (np.isfinite(got).all() and np.isfinite(known).all()):
         return
-    times = np.rint(np.linalg.lstsq(known, got.astype(np.float64), rcond=None)[0])
+    size = np.abs(known).sum(axis=1) + np.finfo(np.float64).tiny  # lanes differ in scale
+    times = np.rint(np.linalg.lstsq(known / size[:, None], got / size, rcond=None)[0])
     if np.isin(times, (0, 1, 2)).all() and (times != 1).sum() > 1 and len(set(times)) > 1:
         result = times.astype(shares.dtype) @ shares
         for count, kind, words in ((0, "contribution-missing", "lacks"), (2, "contribution-doubled", "counts twice")):

@@ -20,6 +20,9 @@ class Elements:
         self.lane = np.dtype(getattr(ml_dtypes, lane, lane))
         self.lane_bits = np.dtype(f"u{self.lane.itemsize}")
         self.bits = np.dtype(f"u{self.itemsize}")
+        if self.dtype.floating:
+            info = ml_dtypes.finfo(self.lane)
+            self.lowest_exponent, self.highest_exponent = int(info.minexp), int(info.maxexp)
         width = 8 * self.lane.itemsize
         self._top_of_exponent = self._in_every_lane(1 << (width - 2))
         self._one = np.array(1, np.uint64)
@@ -30,8 +33,8 @@ class Elements:
 
     def encode(self, values: Array) -> bytes:
         if self.dtype.floating and self.lane.itemsize < 4:
-            values = values.astype(np.float32)  # the narrow types convert fastest from here
-        return values.astype(self.lane).tobytes()
+            values = values.astype(np.float32, copy=False)  # the narrow types convert fastest from here
+        return values.astype(self.lane, copy=False).tobytes()
 
     def decode(self, content: bytes) -> Array:
         lanes = np.frombuffer(content, self.lane)

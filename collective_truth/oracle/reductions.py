@@ -1,8 +1,9 @@
 """Inputs for reductions whose result is the same in any order, and changes if any rank's share is lost.
 
-Shares are whole numbers, kept so small that every partial result is exact in the dtype. Where a narrow type
-cannot carry every rank in one element, only some ranks are active in each, in rotation. Where there are fewer
-elements than that rotation needs, the case runs more rounds.
+Shares are whole numbers, kept so small that every partial result is exact in the dtype. For sums and extremes of
+floats, each lane is then scaled by a power of two, which costs no exactness. Where a narrow type cannot
+carry every rank in one element, only some ranks are active in each, in rotation. Where there are fewer elements
+than that rotation needs, the case runs more rounds.
 """
 
 from collections.abc import Callable, Iterable
@@ -27,6 +28,7 @@ class Reduction:
 
     combine: np.ufunc = np.add
     leniency: Leniency | None = None
+    scales = False
 
     def __init__(self, elements: Elements, op: str, world: int, lanes: int, name: str, round_number: int) -> None:
         self.elements, self.op, self.world, self.lanes, self.name = elements, op, world, lanes, name
@@ -49,11 +51,30 @@ class Reduction:
     def combined(self, shares: Iterable[Array]) -> Array:
         return reduce(self.combine, shares)
 
+    def scaled(self, values: Array) -> Array:
+        """Shares, or a result, as the library sees them."""
+        return (
+            values.astype(self._scale.dtype) * self._scale if self.scales and self.elements.dtype.floating else values
+        )
+
+    @cached_property
+    def _scale(self) -> Array:
+        # Even a doubled total must be finite, and even a share divided by the world size a normal number.
+        high = min(self.elements.highest_exponent - self.precision - 2, 31)
+        low = self.elements.lowest_exponent + _bits_for(self.world) * (self.op == "avg")
+        span = 1 << min(6, (high - low + 1).bit_length() - 1)
+        biased = ((127 + high) - (self._noise("scale") & (span - 1))).astype(np.int32)
+        scale = (biased << 23).view(np.float32)
+        return scale if self.precision <= 24 else scale.astype(np.float64)
+
     def _noise(self, label: object) -> Array:
         return noise(f"{self.name}/{label}", self.lanes * self.whole.itemsize).view(self.whole)[: self.lanes]
 
+    def _sign_of(self, raw: Array) -> Array:
+        return (raw >> (8 * self.whole.itemsize - 1)) | 1
+
     def _signs(self, label: object) -> Array:
-        return (self._noise(f"sign{label}") >> (8 * self.whole.itemsize - 1)) | 1
+        return self._sign_of(self._noise(f"sign{label}"))
 
     def _turns(self, pattern: Array) -> Array:
         """`pattern` again and again across the lanes, going on from the last round."""
@@ -66,10 +87,12 @@ class Reduction:
 
 
 class Sum(Reduction):
-    """At most 2**k shares, each below 2**(precision - k) and all of one sign: every partial sum is exact.
+    """At most 2**k shares, each below 2**(precision - k) in size: every partial sum is exact.
 
-    Shares use all the bits they may, so that a hidden cast to a narrower type shows.
+    Shares use all the bits they may, and both signs, so that a hidden cast to a narrower type shows.
     """
+
+    scales = True
 
     @property
     def room(self) -> int:
@@ -83,20 +106,18 @@ class Sum(Reduction):
     def period(self) -> int:
         return -(-self.world // self.at_once)
 
-    @cached_property
-    def _sign(self) -> Array:
-        return self._signs("")
-
-    def _magnitude(self, rank: int, bits: int) -> Array:
-        return np.maximum(self._noise(rank) & ((1 << bits) - 1), 1)
+    def _draw(self, rank: int, bits: int) -> Array:
+        raw = self._noise(rank)
+        size = np.maximum(raw & ((1 << bits) - 1), 1)
+        if self.signed:
+            size *= self._sign_of(raw)
+        return size
 
     def share(self, rank: int) -> Array:
         at_once = self.at_once
-        share = self._magnitude(rank, self.room - _bits_for(at_once))
+        share = self._draw(rank, self.room - _bits_for(at_once))
         if at_once < self.world:
             share *= self._active(rank, at_once)
-        if self.signed:
-            share *= self._sign
         return share
 
 
@@ -138,8 +159,8 @@ class RoundedAverage(Average):
     def at_once(self) -> int:
         return min(self.world, 1 << max(0, (self.precision - 3) // 2))
 
-    def _magnitude(self, rank: int, bits: int) -> Array:
-        return super()._magnitude(rank, bits) | (1 << (bits - 1))
+    def _draw(self, rank: int, bits: int) -> Array:
+        return (self._noise(rank) & ((1 << bits) - 1) | (1 << (bits - 1))) * self._signs("")
 
     def leniency(self, got: Array, expected: Array, places: Array) -> Array:  # type: ignore[override]
         return np.asarray(np.abs(got - expected) <= np.abs(expected) * (self.at_once + 3) * 2.0**-self.precision)
@@ -178,6 +199,8 @@ class Decided(Reduction):
 
 class Extreme(Decided):
     """The other ranks fall short of the decider, often across zero or the top bit, where signedness shows."""
+
+    scales = True
 
     @cached_property
     def _winner(self) -> Array:

@@ -52,12 +52,12 @@ class Truth:
         reduction, sent = self.reduction(piece.destination), self._sent_shares
         if piece.source != ALL:
             share = sent[piece.source, piece.destination] = reduction.share(piece.source)
-            return self.elements.encode(share)
+            return self.elements.encode(reduction.scaled(share))
         shares = (
             sent[rank, piece.destination] if (rank, piece.destination) in sent else reduction.share(rank)
             for rank in range(self.world)
         )
-        return self.elements.encode(reduction.finish(reduction.combined(shares)))
+        return self.elements.encode(reduction.scaled(reduction.finish(reduction.combined(shares))))
 
     def _moved(self, piece: Piece, nbytes: int) -> bytes:
         name, elements = f"{self._name}/{piece.source}/{piece.destination}", self.elements

@@ -1,11 +1,11 @@
 """A case is one checked call. Its id says everything about it, and parses back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.collectives import COLLECTIVES, Collective, Seat
+from collective_truth.plan.collectives import COLLECTIVES, Collective
 from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
 
 LAYOUTS = ("strided", "transposed", "channels_last")
@@ -61,10 +61,9 @@ class Case:
         """Some ranks meet its layout in this call before others do, or never."""
         return self.side == "odd_ranks" or (self.side in ("in", "out") and (self.row.rooted or self.row.pairwise))
 
-    def suits_control(self, world: int) -> bool:
-        """Every rank has an output, in which one flipped bit is wrong beyond doubt."""
-        plain = self == Case(self.call, self.dtype, self.count, self.op) and not self.row.rooted
-        return plain and self.op != "avg" and self.dtype != "bool" and bool(self.row.receives(Seat(0, world, 0, 1)))
+    def is_of(self, name: str) -> bool:
+        """`name` is a collective, or one form of it."""
+        return name in (self.collective, self.call)
 
     def members(self, world: int) -> range:
         return range(world)[GROUPS[self.group]] if self.group else range(world)
@@ -112,16 +111,14 @@ class Case:
         return False
 
 
-CONTROL = Case("all_gather.list", "float32", 64)
-"""A control uses a case that has passed, at this count; failing that, this case."""
+PLAIN_GATHER = Case("all_gather.list", "float32", 64)
 
 
-def case_order(cases: Sequence[str], trial: int) -> list[int]:
-    """Which collective goes first rotates from trial to trial."""
-    calls = [case.partition("/")[0] for case in cases]
-    distinct = list(dict.fromkeys(calls))
-    first = calls.index(distinct[trial % len(distinct)])
-    return [*range(first, len(cases)), *range(first)]
+def control_case(worked: Iterable[Case]) -> Case:
+    """The smallest call known to work in which every rank has an output, and one flipped bit is wrong beyond doubt."""
+    plain = (case for case in worked if case == Case(case.call, case.dtype, case.count, case.op))
+    exact = (case for case in plain if case.count and case.op != "avg" and case.dtype != "bool")
+    return min(exact, key=lambda case: case.count, default=PLAIN_GATHER)
 
 
 _OPTIONS = {field.name: field.default for field in fields(Case)[3:]}

@@ -59,10 +59,21 @@ class Plan:
     """Seconds for which to keep cycling through the arms, whatever their repeats."""
     locate: bool = True
     """After a wrong result among three or more ranks, run smaller groups to find who is at fault."""
+    required: tuple[str, ...] = ()
+    """Collectives that the user named. An arm that could check none of one's cases is not clean."""
+    rotate: bool = True
+    """Which collective goes first changes from trial to trial."""
 
     @property
     def injections(self) -> list[str]:
         return list(dict.fromkeys(spec for arm in self.arms for spec in arm.inject))
+
+    def order(self, trial: int) -> list[int]:
+        """The cases' indexes, in the order in which this trial runs them."""
+        calls = [case.partition("/")[0] for case in self.cases]
+        distinct = list(dict.fromkeys(calls))
+        first = calls.index(distinct[trial % len(distinct)]) if self.rotate else 0
+        return [*range(first, len(calls)), *range(first)]
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)
@@ -73,4 +84,4 @@ class Plan:
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Plan":
         arms = tuple(Arm(**{**arm, "inject": tuple(arm["inject"])}) for arm in data["arms"])
-        return Plan(**{**data, "arms": arms, "cases": tuple(data["cases"]), "imports": tuple(data["imports"])})
+        return Plan(**{**data, "arms": arms, **{key: tuple(data[key]) for key in ("cases", "imports", "required")}})

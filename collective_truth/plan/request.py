@@ -3,6 +3,7 @@
 import re
 import secrets
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from collective_truth.errors import UsageError, require_known
@@ -46,11 +47,15 @@ class Request:
     seed: int | None = None
     unsafe: bool | None = None
     locate: bool | None = None
+    rotate: bool | None = None
+    required: tuple[str, ...] | None = None
 
     def overridden_by(self, flags: "Request") -> "Request":
         said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, ())}
-        if flags.suite or flags.collectives or flags.dtypes or flags.counts:
+        if flags.suite:
             said.setdefault("cases", ())
+        if flags.cases:
+            said = {"suite": None, "collectives": (), "dtypes": (), "counts": (), **said}
         return replace(self, **said)
 
     def check(self) -> None:
@@ -61,6 +66,8 @@ class Request:
         for what, seconds in (("timeout", self.timeout), ("duration", self.duration)):
             if seconds is not None and not 0 < seconds <= MAX_SECONDS:
                 raise UsageError(f"{what} must be above 0 and at most {MAX_SECONDS} seconds, not {seconds}")
+        if self.cases and (self.suite or self.collectives or self.dtypes or self.counts):
+            raise UsageError("cases given by id cannot be combined with a suite, collectives, dtypes or counts")
         if self.cold:
             require_known("cold start", self.cold, ("fork", "exec"))
         names = [arm.name for arm in self.arms]
@@ -94,6 +101,7 @@ class Request:
         if self.cold == "fork" and device != "cpu":
             raise UsageError(f"--cold fork is for the CPU only: a fork could inherit {device} driver state")
         narrowed = self.cases or self.collectives or self.dtypes or self.counts
+        named = (*self.collectives, *(parse_case(text).collective for text in self.cases))
         return Plan(
             name=self.name or self.suite or "quick",
             backend=backend,
@@ -108,6 +116,8 @@ class Request:
             imports=self.imports,
             duration=self.duration,
             locate=self.locate is not False,
+            rotate=self.rotate is not False,
+            required=tuple(dict.fromkeys(named)) if self.required is None else self.required,
         )
 
 
@@ -142,6 +152,11 @@ def parse_arm(text: str) -> Arm:
     except ValueError:
         raise UsageError(f"cannot read --arm {text!r}. Write 'NAME:K=V K=V', with each variable once") from None
     return Arm(check_arm_name(name.strip()), 0, env)
+
+
+def texts(given: Sequence[object]) -> tuple[str, ...]:
+    """From the Python interface, where a lone string is one item and not a sequence of letters."""
+    return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
 def parse_seconds(text: str) -> float:

@@ -86,5 +86,8 @@ def not_tested(result: Result) -> Iterator[str]:
         for reason, names in unchecked_cases(result, word).items():
             named = words.some(names, 1 if word == "unsupported" else 12)
             yield f"{words.count(len(names), 'case')} {word} ({reason}): {named}."
+    software = [record for trial in result.trials for record in trial.software]
+    idle = {function for record in software for function in record.get("idle_overrides", {}).values()}
+    yield from (f"{function}, in trials where no checked case called it." for function in sorted(idle))
     if caveat := backend_for(plan.backend).caveat:
         yield caveat

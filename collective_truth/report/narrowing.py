@@ -63,7 +63,7 @@ def shrink_document(investigation: "Investigation") -> Document:
     answers = {
         "failure rate": words.percent(found.rate),
         "smallest failing size, in elements per rank": found.smallest_failing,
-        "the size below it, which passes": "none" if found.smallest_failing in (0, 1) else found.largest_passing,
+        "largest passing size below it": "none" if found.smallest_failing in (0, 1) else found.largest_passing,
         "fewest ranks": found.fewest_ranks,
         "variables needed": variables,
         "earlier calls needed": ", ".join(case.id for case in setup.earlier) or found.needs_earlier_calls,
@@ -130,7 +130,9 @@ def doctor_document(diagnosis: "Diagnosis") -> Document:
         for result in (first, *diagnosis.comparisons)
         for arm in result.arms
     ]
-    advice: list[Block] = [Paragraph("No known switch avoided it, so none is offered.")] * bool(diagnosis.comparisons)
+    advice: list[Block] = [Paragraph("The counts show no known switch to avoid it, so none is offered.")] * bool(
+        diagnosis.comparisons
+    )
     if export:
         advice = [
             Paragraph("The fault was not observed with this set, in turns with trials that failed without it:"),

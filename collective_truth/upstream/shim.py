@@ -5,6 +5,7 @@ import os
 import runpy
 import signal
 import sys
+import traceback
 from contextlib import ExitStack
 from functools import cache
 from multiprocessing.connection import Connection
@@ -93,7 +94,12 @@ def main(script: str, descriptor: int, parent: int) -> None:
             runpy.run_path(script, run_name="__main__")
     except Exception as error:
         events.emit("raised", message=f"{type(error).__name__}: {error}")
-        raise
+        # Without source lines: the run folder may be shared where the script may not.
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [
+            f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n' for frame, line in frames
+        ]
+        sys.exit("".join(["Traceback (most recent call last):\n", *places, *traceback.format_exception_only(error)]))
 
 
 if __name__ == "__main__":

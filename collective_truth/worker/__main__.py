@@ -50,7 +50,7 @@ def _work(order: Order) -> int:
         backend = backend_for(order.backend, order.device)
         import_all([*backend.imports, *order.imports])
         if not order.probe:
-            return run_trial(order, backend, events, opened_early)
+            run_trial(order, backend, events, opened_early)
         events.emit("probed", **probe(backend))
         events.emit("finished")
         return 0

@@ -104,7 +104,7 @@ class Checker:
         if case.count * DTYPES[case.dtype].itemsize * world * 2 < _ALWAYS_FITS:
             return None
         # Twice over, since a library may stage a full copy.
-        needed = bytes_needed(case, team.me, world) * (2 + ordering.ROUNDS * bool(case.mode))
+        needed = bytes_needed(case, team.me, world) * (2 + 2 * ordering.ROUNDS * bool(case.mode))
         self.agreement.gather(f"released/{case.id}", "", team.ranks)
         free = self.arenas.device.free_bytes()
         short = self.agreement.gather(f"fits/{case.id}", "no" * (free is not None and free < needed), team.ranks)

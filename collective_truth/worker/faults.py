@@ -35,7 +35,8 @@ def _flip_one_link(call: "Intercepted") -> None:
 def _flip_outgoing(call: "Intercepted") -> None:
     for slot in call.inputs:
         if slot.elements:
-            slot.flip(slot.elements - 1)
+            # A sum could round the lowest bit away.
+            slot.flip(slot.elements - 1, byte=slot.itemsize - 1 if call.reduces else 0)
             if not call.reduces:
                 call.afterwards(slot.restore)
 

@@ -40,8 +40,8 @@ class Slot:
     def restore(self, start: int = 0) -> None:
         self.write(self.earlier[start:], start)
 
-    def flip(self, element: int) -> None:
-        at = element * self.itemsize
+    def flip(self, element: int, byte: int = 0) -> None:
+        at = element * self.itemsize + byte
         self.write(bytes([self.read(at, at + 1)[0] ^ 1]), at)
 
     def values(self, content: bytes) -> Array:

@@ -14,9 +14,18 @@ Issue = Callable[..., Any]
 
 
 def late(device: Device, rounds: Sequence[Arena], spare: Callable[[], Arena], issue: Issue) -> None:
-    """All the calls are async, and are waited on only after the last is made, in reverse."""
-    for work in reversed([issue(arena, async_op=True) for arena in rounds]):
+    """All the calls are async, and are waited on only after the last is made, in reverse.
+
+    What is judged is a copy made just after each wait: the device's own wait, later, would hide one that is broken.
+    """
+    copies = [device.allocate(arena.blueprint.size) for arena in rounds]
+    works = [issue(arena, async_op=True) for arena in rounds]
+    for arena, work, copy in reversed(list(zip(rounds, works, copies, strict=True))):
         work.wait()
+        copy.copy_(arena.memory)
+    device.synchronize()
+    for arena, copy in zip(rounds, copies, strict=True):
+        arena.memory = copy
 
 
 def _through(shared: Arena, rounds: Sequence[Arena], call: Callable[[], object]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -19,10 +19,11 @@ from collective_truth.worker.events import Events
 from collective_truth.worker.injector import Injector
 from collective_truth.worker.order import EXIT_CLEAN, EXIT_WRONG, Order
 from collective_truth.worker.overrides import OVERRIDES
+from collective_truth.worker.signatures import CALLED_BY
 from collective_truth.worker.stack import flaggems_state, loaded_libraries
 
 
-def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool) -> int:
+def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool) -> NoReturn:
     me, world = order.members.index(order.rank), len(order.members)
     events.emit("phase", name="init")
     device, store = _start(order, backend, me, world)
@@ -47,25 +48,28 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
         refusal=lambda error: refusal_reason(error, backend.is_refusal, log.new_text()),
         on_finding=lambda finding: events.emit("finding", **finding),
     )
-    failures = 0
+    failures, checked = 0, set()
     for position, text in enumerate(order.cases):
         events.begin(position)
-        outcome = checker.run(parse_case(text))
+        outcome = checker.run(case := parse_case(text))
         events.done(*outcome)
         failures += outcome.word == "wrong"
+        if outcome.nbytes:
+            checked.add(case.call)
 
     events.emit("phase", name="round trip")
     if not round_trip_works(device, order.key):
         failures += 1
         events.emit("finding", kinds=["copy-broken"], summary=KINDS["copy-broken"])
-    events.emit("software", **_software(backend, checker, opened_early))
+    events.emit("software", **_software(backend, checker, checked, opened_early))
     events.emit("phase", name="verdict")
     verdict = share_verdict(checker.functions.verdict_all_reduce, device, order.key, me, world, failures)
     events.emit("verdict", **verdict)
     events.emit("phase", name="teardown")
     dist.destroy_process_group()
     events.emit("finished")
-    return EXIT_WRONG if failures or verdict["total"] or not verdict["nonces_agree"] else EXIT_CLEAN
+    # Not a return: dropping the last reference to a group can deadlock in torch 2.4's Gloo.
+    os._exit(EXIT_WRONG if failures or verdict["total"] or not verdict["nonces_agree"] else EXIT_CLEAN)
 
 
 def _start(order: Order, backend: Backend, me: int, world: int) -> tuple[Device, dist.Store]:
@@ -85,13 +89,16 @@ def _start(order: Order, backend: Backend, me: int, world: int) -> tuple[Device,
     return device, store
 
 
-def _software(backend: Backend, checker: Checker, opened_early: bool) -> dict[str, Any]:
+def _software(backend: Backend, checker: Checker, checked: set[str], opened_early: bool) -> dict[str, Any]:
     """What really ran in this process."""
     device = checker.arenas.device.torch_device
+    names = {name: f"{f.__module__}.{getattr(f, '__name__', 'object')}" for name, f in OVERRIDES.items()}
+    called = {name for name in names if checked.intersection(CALLED_BY[name])}
     facts = {
         "device": str(device),
         "libraries": loaded_libraries(backend.libraries),
-        "overrides": {name: f"{f.__module__}.{getattr(f, '__name__', 'object')}" for name, f in OVERRIDES.items()},
+        "overrides": {name: names[name] for name in sorted(called)},
+        "idle_overrides": {name: names[name] for name in sorted(names.keys() - called)},
         "flaggems": flaggems_state(),
         "opened_early": opened_early,
         "kernel": checker.arenas.kernel_used,
