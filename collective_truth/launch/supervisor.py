@@ -71,9 +71,9 @@ class Supervisor:
             return EXIT_INCOMPLETE
         finally:
             self._close({})
-            self._conductor.close()
             self._pool.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
+            self._conductor.close()
 
     def _obey(self) -> int:
         steps = {"survey": self._survey, "open": self._open, "launch": self._launch, "close": self._close}

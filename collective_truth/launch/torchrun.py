@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from collective_truth.errors import UsageError
@@ -65,9 +65,8 @@ def local_cluster(nproc: int) -> Iterator[Cluster]:
             try:
                 cluster.dismiss(0)
                 cluster.await_departure(40)
-                with suppress(subprocess.TimeoutExpired):
-                    torchrun.wait(10 if len(cluster.members) == nproc else 0)
             finally:
+                # The supervisors have tidied up before hanging up, and torchrun's own exit is slow.
                 if torchrun.poll() is None:
                     kill_tree(torchrun.pid)
                     torchrun.wait()

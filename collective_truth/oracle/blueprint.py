@@ -1,7 +1,8 @@
 """One rank's memory for one call: guard zones, inputs and poisoned outputs, before and after."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -27,7 +28,7 @@ class Region:
     piece: Piece | None = None
     slot: int = 0
     offset: int = 0
-    inner: list["Region"] = field(default_factory=list)
+    inner: Sequence["Region"] = ()
     """An arranged region's slots, as they would lie if it were contiguous."""
     places: Array | None = None
     """Where each of their elements really lies."""
@@ -64,6 +65,7 @@ class Blueprint:
         """In order, with no gap between them."""
         self.size = 0
         self._itemsize = truth.elements.itemsize
+        self._misalignment = case.offset * self._itemsize
         self._guards = _guard_block(truth.trial, case.dtype, me)
         sent = [self._input(slot, piece) for slot, piece in enumerate(row.sends(self.seat))]
         self.received = [self._output(slot, piece) for slot, piece in enumerate(row.receives(self.seat))]
@@ -100,10 +102,11 @@ class Blueprint:
         return [self._place([region], side) for region in regions]
 
     def _fence(self) -> None:
-        length = -self.size % GUARD + GUARD + self.truth.case.offset * self._itemsize
+        length = -self.size % GUARD + GUARD + self._misalignment
         start = (self.size + GUARD * len(self.regions)) % BLOCK
         guard = Message(self._guards[start : start + length])
-        self._append(Region("guard", guard, guard))
+        self.regions.append(Region("guard", guard, guard, None, 0, self.size))
+        self.size += length
 
     def _append(self, region: Region) -> None:
         region.offset = self.size

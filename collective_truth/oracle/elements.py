@@ -8,6 +8,9 @@ import numpy as np
 from collective_truth.oracle.tiles import BLOCK, Array, noise
 from collective_truth.plan.dtypes import DTYPES
 
+_SHORT = 4096
+"""Up to here, a call into NumPy costs more than the work."""
+
 
 class Elements:
     """NumPy's view of a dtype. A complex number is two lanes; every other element is one."""
@@ -24,9 +27,10 @@ class Elements:
             info = ml_dtypes.finfo(self.lane)
             self.lowest_exponent, self.highest_exponent = int(info.minexp), int(info.maxexp)
         width = 8 * self.lane.itemsize
-        self._top_of_exponent = self._in_every_lane(1 << (width - 2))
-        self._one = np.array(1, np.uint64)
+        self._keep = self._in_every_lane(1 if self.kind == "bool" else (1 << width) - 1 - (1 << (width - 2)))
+        self._raise = self._in_every_lane(0 if self.kind == "bool" else 1 << (width - 3))
         self._poison = np.array(1 if self.kind == "bool" else 0xFF, np.uint8)
+        self._poison_table = (np.arange(256, dtype=np.uint8) ^ self._poison).tobytes()
 
     def _in_every_lane(self, pattern: int) -> Array:
         return np.full(8 // self.lane.itemsize, pattern, self.lane_bits).view(np.uint64).reshape(())
@@ -46,15 +50,15 @@ class Elements:
     def payload(self, name: str, nbytes: int) -> bytes:
         """Random elements in which every bit varies, but none is zero, denormal, infinite or NaN."""
         words = noise(name, nbytes)
-        if self.kind == "bool":
-            words &= self._in_every_lane(1)
-        else:
-            # Make the two highest exponent bits differ.
-            words ^= ~(words ^ (words << self._one)) & self._top_of_exponent
+        # The two highest exponent bits become 01 or 10.
+        words &= self._keep
+        words += self._raise
         return words.tobytes()[:nbytes]
 
     def poison(self, expected: bytes) -> bytes:
         """The complement, so that no element can be right by chance."""
+        if len(expected) <= _SHORT:
+            return expected.translate(self._poison_table)
         return (np.frombuffer(expected, np.uint8) ^ self._poison).tobytes()
 
     def guard(self, name: str) -> bytes:

@@ -19,7 +19,7 @@ VECTOR = 16
 
 
 def key_of(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")
+    return int.from_bytes(blake2b(text.encode("utf-8", "replace"), digest_size=8).digest(), "little")
 
 
 def _splitmix(start: int, count: int) -> Array:
@@ -38,7 +38,7 @@ def noise(name: str, nbytes: int) -> Array:
 
     Seeding a NumPy generator would cost more than a whole small tile does here.
     """
-    words: Array = _BASE[: (nbytes + 7) // 8] * np.uint64(key_of(name) | 1)
+    words: Array = _BASE[: (nbytes + 7) // 8] * np.array(key_of(name) | 1, np.uint64)
     words ^= words >> _HALF
     return words
 

@@ -42,11 +42,12 @@ class Truth:
         return self._reductions[destination]
 
     def message(self, piece: Piece) -> Message:
-        if piece not in self._messages:
+        message = self._messages.get(piece)
+        if message is None:
             nbytes = piece.elements * self.elements.itemsize
             tile = self._reduced(piece) if self.case.op else self._moved(piece, min(nbytes, BLOCK))
-            self._messages[piece] = Message(tile, nbytes, self.trial)
-        return self._messages[piece]
+            message = self._messages[piece] = Message(tile, nbytes, self.trial)
+        return message
 
     def _reduced(self, piece: Piece) -> bytes:
         reduction, sent = self.reduction(piece.destination), self._sent_shares

@@ -62,6 +62,15 @@ def _work(order: Order) -> int:
         return EXIT_ERROR
 
 
+def _take_order(supervisor: Connection) -> NoReturn:
+    if (message := receive(supervisor)) is None:
+        os._exit(0)
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    send(supervisor, {"pid": os.getpid()})
+    carry_out(Order(**message))
+
+
 def main(cold: str, descriptor: int, parent: int) -> None:
     die_with_parent(parent, signal.SIGKILL)
     os.set_inheritable(descriptor, False)
@@ -72,20 +81,16 @@ def main(cold: str, descriptor: int, parent: int) -> None:
 
     gc.freeze()
     gc.enable()
-    while (message := receive(supervisor)) is not None:
-        order = Order(**message)
-        if cold == "exec":
-            send(supervisor, {"pid": os.getpid()})
-            carry_out(order)
-        me = os.getpid()
+    if cold == "exec":
+        _take_order(supervisor)
+    me = os.getpid()
+    while True:
+        # Forked before its order comes, while the other ranks finish and the next trial is arranged.
         if (child := os.fork()) == 0:
-            os.setpgid(0, 0)
             die_with_parent(me, signal.SIGKILL)
-            supervisor.close()
-            carry_out(order)
-        send(supervisor, {"pid": child})
-        send(supervisor, {"exit": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])})
-    os._exit(0)
+            _take_order(supervisor)
+        if not send(supervisor, {"exit": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}):
+            os._exit(0)
 
 
 if __name__ == "__main__":

@@ -122,15 +122,17 @@ class Checker:
         at_once = ordering.ROUNDS if case.mode else 1
         wrong, nbytes, digest = False, 0, None
         for start in range(0, first.rounds, at_once):
-            truths = (Truth(self.trial, case, first.world, n) if n else first for n in range(start, start + at_once))
-            arenas = [self.arenas.prepare(Blueprint(truth, team.me)) for truth in truths]
+            arenas = [
+                self.arenas.prepare(Blueprint(Truth(self.trial, case, first.world, n) if n else first, team.me))
+                for n in range(start, start + at_once)
+            ]
             self._issue_all(case, team, arenas)
             for position, arena in enumerate(arenas):
                 # Later rounds still run after a finding, to stay in step with the other ranks.
                 wrong = wrong or self._is_wrong(arena, team, arenas[position + 1 :])
                 results = _results(arena)
                 self._history.append(results)
-                nbytes += sum(message.nbytes for message in results)
+                nbytes += sum([message.nbytes for message in results])
             if case.values == "full_range" and arenas[0].blueprint.received:
                 digest = _digest(arenas[0])
             del arenas, arena  # or the next round would need room for two

@@ -47,7 +47,7 @@ def loaded_libraries(pattern: str) -> list[str]:
     """Paths of the files mapped into this process whose name matches `pattern`; empty where there is no /proc."""
     try:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
-            paths = {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
+            paths = set(re.findall("/.*", maps.read()))
     except OSError:
         return []
     # A library replaced since it was loaded keeps its " (deleted)", so that the new file is not hashed in its place.

@@ -7,6 +7,7 @@ import torch
 
 from collective_truth.oracle.blueprint import Region
 from collective_truth.oracle.comparison import Difference, differences_in
+from collective_truth.oracle.tiles import BLOCK
 from collective_truth.worker.device import Device
 
 WINDOW = 8 << 20
@@ -26,11 +27,16 @@ def host_view(tensor: torch.Tensor) -> memoryview:
 class InPlace:
     def fill(self, memory: torch.Tensor, regions: Sequence[Region]) -> None:
         view = host_view(memory)
+        if len(view) <= BLOCK and len(whole := b"".join([r.before.tile for r in regions])) == len(view):
+            view[:] = whole  # for a small case, one copy costs less than one for each region
+            return
         for region in regions:
             region.before.write(view[region.offset : region.offset + region.before.nbytes])
 
     def differences(self, memory: torch.Tensor, regions: Sequence[Region]) -> Iterator[Difference]:
         view = host_view(memory)
+        if len(view) <= BLOCK and b"".join([r.after.tile for r in regions if r.after]) == view.tobytes():
+            return
         for region in regions:
             yield from differences_in(region, view[region.offset : region.offset + region.before.nbytes])
 
