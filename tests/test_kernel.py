@@ -127,12 +127,13 @@ COMPILE = """
 import re, sys, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from collective_truth.oracle.tiles import BLOCK
 from collective_truth.worker import kernel
 
 pointers = {"memory": "*u8", "parcel": "*u8", "rotations": "*i32", "matched": "*i32"}
 for target in (GPUTarget("hip", "gfx1100", 32), GPUTarget("hip", "gfx942", 64), GPUTarget("cuda", 90, 32)):
     for check in (False, True):
-        fixed = {"check": check, "block_bytes": 65536, "line": kernel.LINE, "step": kernel.STEP}
+        fixed = {"check": check, "block_bytes": BLOCK, "line": kernel.LINE, "step": kernel.STEP}
         signature = {**pointers, "stride": "i64", "nonce": "i32"}
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}
         source = ASTSource(kernel.sweep, signature | dict.fromkeys(fixed, "constexpr"), fixed, aligned)
@@ -153,4 +154,4 @@ def test_it_compiles_for_amd_and_nvidia_with_128_bit_accesses(tmp_path):
     rows = [line.split() for line in done.stdout.splitlines()]
     assert [row[0] for row in rows] == ["gfx1100"] * 2 + ["gfx942"] * 2 + ["90"] * 2, done.stderr
     # Only the block's rotation is a single word.
-    assert all(int(wide) >= 8 and int(narrow) <= 1 for _, _, wide, narrow in rows), rows
+    assert all(int(wide) >= 4 and int(narrow) <= 1 for _, _, wide, narrow in rows), rows

@@ -7,7 +7,7 @@ than that rotation needs, the case runs more rounds.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
@@ -21,6 +21,15 @@ Leniency = Callable[[Array, Array, Array], Array]
 
 def _bits_for(count: int) -> int:
     return (count - 1).bit_length()
+
+
+@lru_cache(maxsize=1)
+def _powers_of_two(name: str, lanes: int, low: int, high: int, wide: bool) -> Array:
+    """Random ones, with exponents from `high` down to no less than `low`. All of a round's slots share them."""
+    span = 1 << min(6, (high - low + 1).bit_length() - 1)
+    below = noise(f"{name}/scale", lanes).view(np.uint8)[:lanes] & (span - 1)
+    powers = ((127 + high - below.astype(np.int32)) << 23).view(np.float32)
+    return powers.astype(np.float64) if wide else powers
 
 
 class Reduction:
@@ -53,19 +62,19 @@ class Reduction:
 
     def scaled(self, values: Array) -> Array:
         """Shares, or a result, as the library sees them."""
-        return (
-            values.astype(self._scale.dtype) * self._scale if self.scales and self.elements.dtype.floating else values
-        )
+        if not (self.scales and self.elements.dtype.floating):
+            return values
+        scale = self._scale
+        result = values.astype(scale.dtype)
+        result *= scale
+        return result
 
-    @cached_property
+    @property
     def _scale(self) -> Array:
         # Even a doubled total must be finite, and even a share divided by the world size a normal number.
         high = min(self.elements.highest_exponent - self.precision - 2, 31)
         low = self.elements.lowest_exponent + _bits_for(self.world) * (self.op == "avg")
-        span = 1 << min(6, (high - low + 1).bit_length() - 1)
-        biased = ((127 + high) - (self._noise("scale") & (span - 1))).astype(np.int32)
-        scale = (biased << 23).view(np.float32)
-        return scale if self.precision <= 24 else scale.astype(np.float64)
+        return _powers_of_two(self.name.rpartition("/")[0], self.lanes, low, high, self.precision > 24)
 
     def _noise(self, label: object) -> Array:
         return noise(f"{self.name}/{label}", self.lanes * self.whole.itemsize).view(self.whole)[: self.lanes]

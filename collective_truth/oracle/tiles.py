@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-BLOCK = 64 * 1024
+BLOCK = 32 * 1024
 VECTOR = 16
 
 

@@ -65,6 +65,8 @@ class Collective:
     """The smaller tensor may be this rank's own slot of the larger one."""
     pairwise: bool = False
     """Needs a peer, and has no `async_op`."""
+    batched: bool = False
+    """torch makes it out of several calls to the library."""
 
     @property
     def id(self) -> str:
@@ -153,7 +155,7 @@ _ROWS = (
     Collective("all_gather", "list", _mine, _everyones, _all_gather),
     Collective("all_gather", "single", _mine, _everyones, joined=True, may_overlap=True,
                call=lambda dist, c: dist.all_gather_into_tensor(c.outputs[0], c.inputs[0], **c.options)),
-    Collective("all_gather", "uneven", _uneven(_mine), _uneven(_everyones), _all_gather),
+    Collective("all_gather", "uneven", _uneven(_mine), _uneven(_everyones), _all_gather, batched=True),
     Collective("all_reduce", "", _mine, _total, reduces=True, overwrites=True,
                call=lambda dist, c: dist.all_reduce(c.inputs[0], **c.options)),
     Collective("reduce", "", _mine, _at_root(_total), reduces=True, overwrites=True, rooted=True,
@@ -174,7 +176,8 @@ _ROWS = (
     Collective("scatter", "", _at_root(_to_each), _from_root, rooted=True,
                call=lambda dist, c: dist.scatter(c.outputs[0], c.inputs or None, c.root, **c.options)),
     Collective("send_recv", "", _with_root(_to_each), _with_root(_from_each), _send_recv, rooted=True, pairwise=True),
-    Collective("batch_isend_irecv", "", _between_ranks(_to_each), _between_ranks(_from_each), _batch, pairwise=True),
+    Collective("batch_isend_irecv", "", _between_ranks(_to_each), _between_ranks(_from_each), _batch, pairwise=True,
+               batched=True),
 )
 # fmt: on
 

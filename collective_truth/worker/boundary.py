@@ -5,7 +5,6 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from collective_truth.plan.dtypes import PREMUL_SCALE
@@ -22,12 +21,6 @@ def boundary(overrides: Mapping[str, Callable[..., Any]], injector: Injector) ->
         isend=dist.isend,
         irecv=dist.irecv,
     )
-
-
-def close_broken_batch(group: Any, device: torch.device) -> None:
-    """A refusal inside batch_isend_irecv leaves torch's batch open, and no later call would ever be sent."""
-    if dist.distributed_c10d._world.pg_coalesce_state.pop(group, None) is not None:
-        group._end_coalescing(device)
 
 
 @cache

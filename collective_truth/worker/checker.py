@@ -22,7 +22,8 @@ from collective_truth.plan.dtypes import DTYPES
 from collective_truth.worker import ordering
 from collective_truth.worker.agreement import Agreement, NoAgreement
 from collective_truth.worker.arena import Arena, Arenas
-from collective_truth.worker.boundary import close_broken_batch, reduce_op
+from collective_truth.worker.boundary import reduce_op
+from collective_truth.worker.recovery import recover
 
 _ALWAYS_FITS = 128 << 20
 _REMEMBERED_CALLS = 4
@@ -88,7 +89,8 @@ class Checker:
                 self.agreement.gather(f"refused/{case.id}", "", team.ranks, at_most=_REFUSAL_SECONDS)
             except NoAgreement as silence:
                 raise LoneRefusal(f"this rank refused the call ({refused}), but had {silence}") from refused.__cause__
-            close_broken_batch(team.group, self.arenas.device.torch_device)
+            if case.row.batched and not self.arenas.device.is_host:
+                recover(team.group, self.arenas.device)
             self._refused.add(case)
             return Outcome("unsupported", detail=str(refused))
 

@@ -66,6 +66,8 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
     verdict = share_verdict(checker.functions.verdict_all_reduce, device, order.key, me, world, failures)
     events.emit("verdict", **verdict)
     events.emit("phase", name="teardown")
+    # A rank's call can return while its library is still sending. If it left now, the others would hang.
+    checker.agreement.meet("done", world)
     dist.destroy_process_group()
     events.emit("finished")
     # Not a return: dropping the last reference to a group can deadlock in torch 2.4's Gloo.
