@@ -29,7 +29,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    for folder in ("docs", "logs"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     for language, text in examples(page):
         if language == "yaml":
             (tmp_path / "plan.yaml").write_text(text)

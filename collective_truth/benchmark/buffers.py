@@ -2,9 +2,11 @@
 
 import resource
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -26,9 +28,9 @@ _REPEATS = 7
 _BACK_TO_BACK = 10
 
 
-def _time(work: Callable[[], object], device: Device, per: int = 1) -> list[float]:
+def _time(work: Callable[[], object], device: Device, per: int = 1, repeats: int = _REPEATS) -> list[float]:
     samples = []
-    for _ in range(_REPEATS + 1):
+    for _ in range(repeats + 1):
         device.synchronize()
         started = time.perf_counter()
         work()
@@ -92,15 +94,14 @@ def on_device(kind: str) -> Measured:
     yield "device.memory", [device.module.max_memory_allocated() - 2 * GIB]
     memory, other = device.allocate(GIB + 256), device.allocate(GIB)
     yield "device.copy", _time(lambda: [other.copy_(memory[:GIB]) for _ in range(_BACK_TO_BACK)], device, _BACK_TO_BACK)
-    for name, dtype in DTYPES.items():
-        for placement, offset in (("aligned", 0), ("unaligned", dtype.itemsize)):
-            regions = [_region(name, GIB, offset)] * _BACK_TO_BACK
-            yield (
-                f"device.fill.{placement}.{name}",
-                _time(partial(transfer.fill, memory, regions), device, _BACK_TO_BACK),
-            )
-            check = partial(_require_right, transfer, memory, regions)
-            yield f"device.check.{placement}.{name}", _time(check, device, _BACK_TO_BACK)
+    samples: dict[str, list[float]] = defaultdict(list)
+    # Dtypes take turns, so that a busy moment on the host is not taken for a slow dtype.
+    for _, (name, dtype), unaligned in product(range(_REPEATS), DTYPES.items(), (False, True)):
+        regions = [_region(name, GIB, dtype.itemsize * unaligned)] * _BACK_TO_BACK
+        for step, work in (("fill", transfer.fill), ("check", partial(_require_right, transfer))):
+            what = f"device.{step}.{'unaligned' if unaligned else 'aligned'}.{name}"
+            samples[what] += _time(partial(work, memory, regions), device, _BACK_TO_BACK, repeats=1)
+    yield from samples.items()
     yield "device.staged", _time(partial(_require_right, Staged(device), memory, regions[:1]), device)
     cases = {"move.send_recv": (_MOVE, 2)}
     for name in ("float32", "bfloat16"):
