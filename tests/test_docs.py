@@ -51,7 +51,7 @@ def test_links_lead_somewhere(page):
     ):
         path = page.parent / target if target else page
         assert path.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+        assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-"), anchor
 
 
 @pytest.mark.parametrize(("page", "names"), [("faults.md", FAULTS), ("cases.md", KINDS), ("cases.md", SUITES)])
