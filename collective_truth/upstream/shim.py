@@ -63,15 +63,7 @@ def _inject(order: Order, device: "Device", events: Events) -> None:
     from collective_truth.worker.injector import Injector
     from collective_truth.worker.signatures import FUNCTIONS, current_name
 
-    injector = Injector(
-        specs=order.inject,
-        rank=order.rank,
-        device=device,
-        trial=order.trial,
-        on_firing=lambda spec: events.emit("fired", fault=spec),
-        members=order.members,
-        run_size=order.run_size,
-    )
+    injector = Injector.for_order(order, device, events)
     # P2POp accepts only torch's own isend and irecv, which are not among these.
     for name in FUNCTIONS:
         for spelling in {name, current_name(name)}:

@@ -7,8 +7,10 @@ from typing import Any
 
 from collective_truth.plan.injection import Injection, parse_injection
 from collective_truth.worker.device import Device
+from collective_truth.worker.events import Events
 from collective_truth.worker.faults import FAULTS
 from collective_truth.worker.intercept import Intercepted, Slot
+from collective_truth.worker.order import Order
 from collective_truth.worker.signatures import FUNCTIONS, traffic
 
 
@@ -28,6 +30,19 @@ class Injector:
     _calls: int = 0
     _memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     _in_flight: list[Intercepted] = field(default_factory=list)
+
+    @staticmethod
+    def for_order(order: Order, device: Device, events: Events) -> "Injector":
+        return Injector(
+            specs=order.inject,
+            rank=order.rank,
+            device=device,
+            trial=order.trial,
+            on_firing=lambda spec: events.emit("fired", fault=spec),
+            members=order.members,
+            run_size=order.run_size,
+            continuing=order.continuing,
+        )
 
     def _planted(self, verdict: bool) -> dict[str, Injection]:
         injections = {spec: parse_injection(spec) for spec in self.specs}

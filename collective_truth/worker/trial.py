@@ -27,16 +27,7 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
     me, world = order.members.index(order.rank), len(order.members)
     events.emit("phase", name="init")
     device, store = _start(order, backend, me, world)
-    injector = Injector(
-        specs=order.inject,
-        rank=order.rank,
-        device=device,
-        trial=order.trial,
-        on_firing=lambda spec: events.emit("fired", fault=spec),
-        members=order.members,
-        run_size=order.run_size,
-        continuing=order.continuing,
-    )
+    injector = Injector.for_order(order, device, events)
     log = _LogTail(order, backend)
     checker = Checker(
         arenas=Arenas(device),
