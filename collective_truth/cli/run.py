@@ -36,13 +36,16 @@ def run(
     nproc: options.Nproc = None,
     backend: options.BackendName = None,
     suite: Annotated[
-        str | None, option(help="quick (default), upstream, standard, ordering, layouts, numerics or large.")
+        list[str] | None,
+        option(help="quick (default), upstream, standard, ordering, layouts, numerics, large, or all (but large)."),
     ] = None,
     repeats: options.Repeats = None,
     arm: Annotated[list[str] | None, option(help="An arm, in place of the plan's.", metavar="'NAME:K=V K=V'")] = None,
     collective: Annotated[list[str] | None, option(help="Only this collective.")] = None,
     dtype: Annotated[list[str] | None, option(help="This dtype, in place of the suite's.")] = None,
-    count: Annotated[list[int] | None, option(help="This many elements per slot, in place of the suite's.")] = None,
+    count: Annotated[
+        list[str] | None, option(help="Elements per slot, such as 1000 or 4Ki, in place of the suite's.", metavar="N")
+    ] = None,
     case: Annotated[list[str] | None, option(help="Exactly this case, by its id.")] = None,
     inject: options.Inject = None,
     imports: options.Imports = None,
@@ -60,17 +63,19 @@ def run(
     """Sweep arms over cold starts, and check every rank. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
     from collective_truth.plan.files import load_request
     from collective_truth.plan.request import Request, parse_arm, parse_seconds
+    from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
+    from collective_truth.plan.suites import suite_name
 
     flags = Request(
         backends=one(backend),
         device=device,
         nproc=nproc,
-        suite=suite,
+        suite=suite_name(suite),
         repeats=repeats,
         arms=tuple(map(parse_arm, arm or ())),
-        collectives=tuple(collective or ()),
-        dtypes=tuple(dtype or ()),
-        counts=tuple(count or ()),
+        collectives=collective_names(collective),
+        dtypes=dtype_names(dtype),
+        counts=parse_counts(count),
         cases=tuple(case or ()),
         inject=tuple(inject or ()),
         imports=tuple(imports or ()),

@@ -183,3 +183,13 @@ _ROWS = (
 
 COLLECTIVES = {row.id: row for row in _ROWS}
 COLLECTIVE_NAMES = tuple(dict.fromkeys(row.name for row in _ROWS))
+
+# torch.distributed's functions that are not named as their collective is -> the rows that call them.
+TORCH_FUNCTIONS = {
+    **dict.fromkeys(("all_gather_into_tensor", "all_gather_single", "_all_gather_base"), ("all_gather.single",)),
+    **dict.fromkeys(
+        ("reduce_scatter_tensor", "reduce_scatter_single", "_reduce_scatter_base"), ("reduce_scatter.single",)
+    ),
+    "all_to_all_single": ("all_to_all.single", "all_to_all.uneven"),
+    **dict.fromkeys(("send", "recv"), ("send_recv",)),
+}

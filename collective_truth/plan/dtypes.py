@@ -36,7 +36,12 @@ DTYPES = {
     )
 }
 
-DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+DTYPE_ALIASES = {
+    **{"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"},
+    # With torch's meanings.
+    **{"half": "float16", "float": "float32", "double": "float64", "cfloat": "complex64"},
+    **{"int": "int32", "long": "int64"},
+}
 
 _WHOLE = ("bool", "int", "uint")
 _ORDERED = (*_WHOLE, "float")

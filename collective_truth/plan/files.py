@@ -8,9 +8,7 @@ from itertools import chain, product
 from pathlib import Path
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.cases import MAX_COUNT, parse_case
-from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES
-from collective_truth.plan.dtypes import DTYPE_ALIASES, DTYPES
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import (
     DEFAULT_REPEATS,
@@ -19,10 +17,10 @@ from collective_truth.plan.request import (
     MAX_REPEATS,
     Request,
     check_arm_name,
-    check_variable,
     parse_seconds,
 )
-from collective_truth.plan.suites import SUITES
+from collective_truth.plan.spelling import check_variable, collective_names, dtype_names, parse_count
+from collective_truth.plan.suites import suite_name
 from collective_truth.plan.yaml_nodes import Node, read_yaml
 
 MAX_VARIABLES = 256
@@ -90,10 +88,10 @@ def _read(path: Path, shown_as: str) -> tuple[Request, int]:
         cold=keys["cold"].choice("cold", ("fork", "exec")) if "cold" in keys else None,
         timeout=keys["timeout"].parsed("timeout", parse_seconds) if "timeout" in keys else None,
         seed=keys["seed"].number("seed", 0, 2**64) if "seed" in keys else None,
-        suite=keys["suite"].choice("suite", SUITES) if "suite" in keys else None,
-        collectives=tuple(node.choice("collective", (*COLLECTIVE_NAMES, *COLLECTIVES)) for node in each("collectives")),
-        dtypes=tuple(node.choice("dtype", (*DTYPES, *DTYPE_ALIASES)) for node in each("dtypes")),
-        counts=tuple(node.number("count", 0, MAX_COUNT) for node in each("counts")),
+        suite=suite_name([node.parsed("suite", suite_name) for node in each("suite")]),
+        collectives=tuple(name for node in each("collectives") for name in node.parsed("collective", collective_names)),
+        dtypes=tuple(name for node in each("dtypes") for name in node.parsed("dtype", dtype_names)),
+        counts=tuple(node.parsed("count", parse_count) for node in each("counts")),
         cases=tuple(node.parsed("case", parse_case).id for node in each("cases")),
         arms=tuple(arms.values()) or (Arm("default", 0, shared),),
     )
@@ -106,9 +104,15 @@ def _variables(node: Node | None) -> dict[str, str]:
     if node and len(entries) > MAX_VARIABLES:
         raise node.error(f"env may hold at most {MAX_VARIABLES} variables")
     for name, value in entries.items():
+        if value.is_empty and ("=" in name or ":" in name):
+            raise value.error(f"cannot read {name!r}. Write `NAME: value`, with a space after the colon")
         if value.is_empty:
             raise value.error(f'{name} has no value. Inside {{ }}, quote a value that has a comma: "1,0"')
-    return {name: value.parsed(name, partial(check_variable, name)) for name, value in entries.items()}
+    return {name: _value(name, value) for name, value in entries.items()}
+
+
+def _value(variable: str, node: Node) -> str:
+    return node.parsed(variable, partial(check_variable, variable, quoted=not node.is_bare))
 
 
 def _arms(node: Node, shared: dict[str, str]) -> list[Arm]:
@@ -131,7 +135,7 @@ def _arms(node: Node, shared: dict[str, str]) -> list[Arm]:
 
 def _expand(base: Arm, matrix: Node) -> Iterator[Arm]:
     """One arm for each combination. An axis written `A+B` gives both variables the same value."""
-    axes = {axis: values.items() for axis, values in matrix.mapping("matrix").items()}
+    axes = {axis: values.items(separators=",; ") for axis, values in matrix.mapping("matrix").items()}
     size = math.prod(len(values) for values in axes.values())
     if not axes or not 0 < size <= MAX_ARMS or len(axes) > MAX_VARIABLES:
         raise matrix.error(f"a matrix needs a value on every axis, and may give at most {MAX_ARMS} arms")
@@ -139,7 +143,7 @@ def _expand(base: Arm, matrix: Node) -> Iterator[Arm]:
         env, words = dict(base.env), [base.name] if base.name else []
         for axis, node in zip(axes, combination, strict=True):
             names = [name.strip() for name in axis.split("+")]
-            env |= {name: node.parsed(name, partial(check_variable, name)) for name in names}
+            env |= {name: _value(name, node) for name in names}
             # A named arm with one axis needs only the value to tell its arms apart.
             words.append(env[names[0]] if base.name and len(axes) == 1 else f"{names[0]}={env[names[0]]}")
         yield replace(base, name=matrix.checked(partial(check_arm_name, "-".join(words))), env=env)

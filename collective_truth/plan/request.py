@@ -3,13 +3,14 @@
 import re
 import secrets
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.injection import parse_injection
 from collective_truth.plan.model import DEFAULT_TIMEOUT, Arm, Plan
+from collective_truth.plan.spelling import check_variable, require_straight_quotes
+from collective_truth.plan.spelling import texts as texts
 from collective_truth.plan.suites import suite_cases
 
 DEFAULT_REPEATS = 5
@@ -19,8 +20,8 @@ MAX_NPROC = 512
 """On one node."""
 MAX_SECONDS = 30 * 86_400
 
-# The harness sets these for each trial; an arm that changed one would break the trial or lose its log.
-_RESERVED = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(NCCL|FLAGCX)_DEBUG_FILE")
+# Lower-case names are left alone, since some values are lists of them: KMP_AFFINITY=verbose,granularity=fine
+_ANOTHER_VARIABLE = re.compile(r"[,;\s][A-Z_][A-Z0-9_]*=|[,;]$")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Request:
     device: str | None = None
     nproc: int | None = None
     suite: str | None = None
+    """Several are joined with "+"."""
     repeats: int | None = None
     arms: tuple[Arm, ...] = ()
     collectives: tuple[str, ...] = ()
@@ -127,23 +129,9 @@ def check_arm_name(name: str) -> str:
     return name
 
 
-def check_variable(name: str, value: str) -> str:
-    """The value to set: as typed, but for a switch written in words."""
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
-        raise UsageError(f"{name!r} is not a valid environment variable")
-    if _RESERVED.fullmatch(name):
-        raise UsageError(f"{name} is set by the harness for each trial, so an arm cannot set it")
-    # These libraries read switches as numbers, and would take `true` for 0.
-    return _SWITCH_WORDS.get(value.lower(), value) if name.startswith(_NUMERIC_SWITCHES) else value
-
-
-_NUMERIC_SWITCHES = ("NCCL_", "RCCL_", "FLAGCX_", "HSA_", "TORCH_NCCL_", "TORCH_GLOO_")
-_SWITCH_WORDS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
-
-
 def parse_arm(text: str) -> Arm:
     """`NAME:K=V K=V`, with shell quoting. Its repeats are left to the plan."""
-    name, _, settings = text.partition(":")
+    name, _, settings = require_straight_quotes(text).partition(":")
     try:
         pairs = [word.split("=", 1) for word in shlex.split(settings)]
         env = {key: check_variable(key, value) for key, value in pairs}
@@ -151,12 +139,13 @@ def parse_arm(text: str) -> Arm:
             raise ValueError
     except ValueError:
         raise UsageError(f"cannot read --arm {text!r}. Write 'NAME:K=V K=V', with each variable once") from None
+    for key, value in env.items():
+        if _ANOTHER_VARIABLE.search(value):
+            raise UsageError(
+                f"--arm {text!r} would set {key} to {value!r}. Separate variables with spaces alone: 'NAME:K=V K=V'. "
+                "If that is the value you mean, give it in a plan file"
+            )
     return Arm(check_arm_name(name.strip()), 0, env)
-
-
-def texts(given: Sequence[object]) -> tuple[str, ...]:
-    """From the Python interface, where a lone string is one item and not a sequence of letters."""
-    return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
 def parse_seconds(text: str) -> float:

@@ -7,8 +7,9 @@ from typing import Any
 
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.cases import GROUPS, LAYOUTS, MODES, SIDES, VALUES, Case
-from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES, Collective
-from collective_truth.plan.dtypes import DTYPE_ALIASES, DTYPES, OPS
+from collective_truth.plan.collectives import COLLECTIVES, Collective
+from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.plan.spelling import collective_names, dtype_names, names_in, parse_counts
 
 _EVERY = tuple(COLLECTIVES.values())
 _REDUCTIONS = tuple(row for row in _EVERY if row.reduces)
@@ -113,29 +114,43 @@ SUITES: dict[str, Callable[[int], Iterator[Case]]] = {
 }
 
 
+def suite_name(given: object) -> str | None:
+    """One name for any number of suites, such as "quick+layouts"."""
+    names = (require_known("suite", name, (*SUITES, "all")) for name in names_in(given))
+    return "+".join(dict.fromkeys(names)) or None
+
+
 def suite_cases(
-    suite: str, world: int, collectives: Sequence[str] = (), dtypes: Sequence[str] = (), counts: Sequence[int] = ()
+    suite: str | Sequence[str],
+    world: int,
+    collectives: Sequence[str] = (),
+    dtypes: Sequence[str] = (),
+    counts: Sequence[int | str] = (),
 ) -> list[Case]:
-    """A suite's cases, narrowed to `collectives`, and with `dtypes` and `counts` in place of its own."""
-    cases = list(SUITES[require_known("suite", suite, SUITES)](world))
-    if suite != "upstream":  # which keeps the reporter's order
-        order = list(COLLECTIVES)
-        cases.sort(key=lambda case: order.index(case.call))
-    if collectives:
-        cases = [case for name in collectives for case in _of_collective(name, cases)]
-    if dtypes:
-        names = [require_known("dtype", DTYPE_ALIASES.get(name, name), DTYPES) for name in dtypes]
+    """Each suite's cases in turn, narrowed to `collectives`, and with `dtypes` and `counts` in place of its own."""
+    everyday = [name for name in SUITES if name != "large"]
+    asked = (suite_name(suite) or "quick").split("+")
+    suites = dict.fromkeys(name for word in asked for name in (everyday if word == "all" else [word]))
+    cases = [case for name in suites for case in _of_suite(name, world, collective_names(collectives))]
+    if names := dtype_names(dtypes):
         cases = [replace(case, dtype=name) for case in cases for name in names]
-    if counts:
-        cases = [replace(case, count=count) for case in cases for count in counts]
+    if sizes := parse_counts(counts):
+        cases = [replace(case, count=count) for case in cases for count in sizes]
     usable = [case for case in dict.fromkeys(cases) if not case.obstacle(world)]
     if not usable:
         raise UsageError(f"no case is left to run. For {cases[0].id}, {cases[0].obstacle(world)}")
     return usable
 
 
+def _of_suite(suite: str, world: int, collectives: Sequence[str]) -> list[Case]:
+    cases = list(SUITES[suite](world))
+    if suite != "upstream":  # which keeps the reporter's order
+        order = list(COLLECTIVES)
+        cases.sort(key=lambda case: order.index(case.call))
+    return [case for name in collectives for case in _of_collective(name, cases)] if collectives else cases
+
+
 def _of_collective(name: str, cases: list[Case]) -> list[Case]:
-    require_known("collective", name, dict.fromkeys((*COLLECTIVE_NAMES, *COLLECTIVES)))
     rows = [row for row in _EVERY if name in (row.name, row.id)]
     if chosen := [case for case in cases if case.row in rows]:
         return chosen

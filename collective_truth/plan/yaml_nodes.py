@@ -8,10 +8,21 @@ from typing import TypeVar
 import yaml
 
 from collective_truth.errors import UsageError, require_known
+from collective_truth.plan.spelling import SWITCH_WORDS, require_straight_quotes
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_ALIASES = 10_000
+
+# In a list, 65,536 is two items. Commas with no space are let pass only where they cannot be grouping thousands.
+_THOUSANDS = re.compile(r"(?<!\S)([1-9][0-9]{0,2}(,[0-9]{3})+|\S*[0-9],0[0-9]{2}(,\S*)?)(?!\S)")
+
+_PASTED = {
+    "\t": "YAML needs spaces, not tabs",
+    "\xa0": "Replace the non-breaking spaces here or on the line above with plain ones",
+    "\u201c": "Replace the curly quotes with straight ones",
+    "```": "Remove the ``` lines",
+}
 
 T = TypeVar("T")
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -33,16 +44,20 @@ class Node:
             raise self.error(complaint) from None
 
     @property
+    def is_bare(self) -> bool:
+        """A single value, with no quotes."""
+        return isinstance(self._node, yaml.ScalarNode) and not self._node.style
+
+    @property
     def is_empty(self) -> bool:
-        node = self._node
-        return isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("", "~", "null")
+        return self.is_bare and self._node.value in ("", "~", "null")
 
     def text(self, what: str) -> str:
         if self.is_empty:
             raise self.error(f'{what} has no value. For empty text, write ""')
         if not isinstance(self._node, yaml.ScalarNode):
             raise self.error(f"{what} must be a single value. To pass brackets as text, quote them")
-        return str(self._node.value)
+        return self.checked(lambda: require_straight_quotes(self._node.value))
 
     def parsed(self, what: str, parse: Callable[[str], T]) -> T:
         text = self.text(what)
@@ -53,9 +68,9 @@ class Node:
 
     def flag(self, what: str) -> bool:
         text = self.text(what).lower()
-        if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        if (number := SWITCH_WORDS.get(text, text)) not in ("0", "1"):
             raise self.error(f"{what} must be true or false, not {text!r}")
-        return text in ("true", "yes", "on", "1")
+        return number == "1"
 
     def number(self, what: str, least: int, most: int) -> int:
         text = self.text(what)
@@ -63,11 +78,30 @@ class Node:
             raise self.error(f"{what} must be a whole number from {least} to {most}, not {text!r}")
         return int(text)
 
-    def items(self) -> list["Node"]:
-        """A list's items; anything else is a list of itself."""
+    def items(self, separators: str = ",") -> list["Node"]:
+        """A list's items. Anything else is a list of itself, unless `separators` show that a list was meant."""
         if isinstance(self._node, yaml.SequenceNode):
-            return [Node(item, self._file, self._merged) for item in self._node.value]
+            items = [Node(item, self._file, self._merged) for item in self._node.value]
+            if grouped := _THOUSANDS.search(self._as_spaced(items)):
+                raise self.error(
+                    f"the commas in {grouped[0]} could group thousands or separate items. "
+                    "Write each number without commas, and put a space after each comma between items"
+                )
+            return items
+        if self.is_bare and any(separator in self._node.value for separator in separators):
+            raise self.error(
+                f"{self._node.value!r} could be one value or several. Write a list as [a, b], or quote a single value"
+            )
         return [self]
+
+    @staticmethod
+    def _as_spaced(items: list["Node"]) -> str:
+        """The bare items, with a comma where just that was typed between two, and a space elsewhere."""
+        words, end = [], None
+        for node in (item._node for item in items if item.is_bare):
+            words += ["," if node.start_mark.index - 1 == end else " ", node.value]
+            end = node.end_mark.index
+        return "".join(words)
 
     def mapping(self, what: str, known: Collection[str] | None = None) -> dict[str, "Node"]:
         entries = self._entries(what, 0)
@@ -113,8 +147,9 @@ def read_yaml(path: Path, shown_as: str) -> Node:
         raise UsageError(f"cannot read {shown_as}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
-        place, tab = f":{line + 1}:{column + 1}", b"\t" in b"".join(data.splitlines()[line : line + 1])
-        hint = ". YAML needs spaces, not tabs" if tab else ""
+        # A key that lacks its space is noticed only on the next line.
+        place, near = f":{line + 1}:{column + 1}", b"".join(data.splitlines()[max(line - 1, 0) : line + 1])
+        hint = "".join(f". {advice}" for mark, advice in _PASTED.items() if mark.encode() in near)
         raise UsageError(f"{shown_as}{place}: not valid YAML: {error.problem} {error.context or ''}{hint}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{shown_as}: not UTF-8 text: {' '.join(str(error).split())}") from None
