@@ -150,10 +150,12 @@ def test_any_edit_gives_a_plan_that_checks_something_or_a_refusal(tmp_path_facto
         (["--arm", "a:", "--arm", "a:"], "duplicate arm name"),
         (["--suite=standard", "--case=broadcast/int8/n=1/root=0"], "cannot be combined"),
         (["--backend", "rccl"], "not built with RCCL"),
+        (["--count", "1M"], "Write 1000000, or 1Mi for 1048576"),
+        (["--repeats", "1", "--repeats=2"], "--repeats takes one value"),
     ],
 )
 def test_bad_flags_exit_2_and_write_nothing(tmp_path, words, said):
-    ran = command("run", "--backend", "gloo", *words, cwd=tmp_path)
+    ran = command("run", *words, cwd=tmp_path)
     assert (ran.code, ran.out, list(tmp_path.iterdir())) == (2, "", []) and said in ran.err
 
 

@@ -1,55 +1,29 @@
-"""The command line."""
+"""The entry point. It imports no dependency until a failure to do so can be given its exit code."""
 
 import signal
 import sys
-from typing import Annotated
 
-import typer
-
-from collective_truth.cli import bundle, compare, figures, inspect, narrow, run, selftest, upstream
-from collective_truth.cli.failures import guarded
-from collective_truth.version import __version__
-
-COMMANDS = (
-    run.run,
-    run.report,
-    narrow.doctor,
-    narrow.replay,
-    narrow.shrink,
-    selftest.selftest,
-    inspect.inspect,
-    figures.figures,
-    bundle.bundle,
-    compare.env,
-    compare.diff,
-)
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-for command in COMMANDS:
-    app.command()(guarded(command))
-app.add_typer(upstream.app, name="upstream")
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"collective-truth {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def overview(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Tells you whether RCCL, FlagCX, NCCL or Gloo silently corrupts data.
-
-    Exit codes: 0 clean, 1 corrupt, 2 bad usage or input, 3 inconclusive.
-    """
+from collective_truth.cli.failures import Finished, exit_code_of, protect_output
 
 
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup is respected
             signal.signal(number, signal.default_int_handler)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="collective-truth")
+    protect_output()
+    sys.exit(exit_code_of(_dispatch))
+
+
+def _dispatch() -> int:
+    from collective_truth.cli.commands import app
+
+    try:
+        app(prog_name="collective-truth")
+    except Finished as finished:
+        return finished.code
+    except SystemExit as leaving:
+        # click's own: 0 after --help, 2 for bad usage, and 1 or 130 when it gives up.
+        if leaving.code not in (0, 2):
+            raise
+        return int(leaving.code)
+    return 0

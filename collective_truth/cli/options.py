@@ -1,9 +1,13 @@
-"""Options that several commands share."""
+"""Options that several commands share, and how every command is parsed."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
+
+from collective_truth.cli.failures import guarded
 
 
 def option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -35,3 +39,18 @@ Trust = Annotated[bool, option("--trust", help="Allow the variables and imports 
 
 def one(name: str | None) -> tuple[str, ...]:
     return (name,) if name else ()
+
+
+class _StrictCommand(TyperCommand):
+    """Refuses a second value for an option that takes one, where click would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(args=list(args))
+        for each in given:
+            if isinstance(each, TyperOption) and not (each.multiple or each.is_flag) and given.count(each) > 1:
+                ctx.fail(f"{each.opts[0]} takes one value, and was given more than once")
+        return super().parse_args(ctx, args)
+
+
+def add_command(app: typer.Typer, name: str, command: Callable[..., int | None]) -> None:
+    app.command(name, cls=_StrictCommand)(guarded(command))

@@ -16,7 +16,7 @@ def selftest(
     out: options.Out = None,
     format: options.TextOrJson = "text",
 ) -> None:
-    """Prove the checker: plant every fault on every rank. Exits 0 only if all are caught and named."""
+    """Prove the checker: plant every fault on every rank. Exits 0 if all are caught and named, else 3."""
     from collective_truth.launch.choice import local_ranks
     from collective_truth.launch.progress import for_terminal
     from collective_truth.launch.running import Job
@@ -32,4 +32,4 @@ def selftest(
     result = Job(request, out, resume=False, progress=for_terminal(failures_expected=True)).run_here()
     summary = selftest_json(result)
     print(json.dumps(summary) if format == "json" else as_text(selftest_document(result)))
-    raise typer.Exit(0 if summary["passed"] else 1)
+    raise typer.Exit(0 if summary["passed"] else 3)

@@ -1,0 +1,45 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from collective_truth.cli import bundle, compare, figures, inspect, narrow, run, selftest, upstream
+from collective_truth.cli.options import add_command
+from collective_truth.version import __version__
+
+COMMANDS = (
+    run.run,
+    run.report,
+    narrow.doctor,
+    narrow.replay,
+    narrow.shrink,
+    selftest.selftest,
+    inspect.inspect,
+    figures.figures,
+    bundle.bundle,
+    compare.env,
+    compare.diff,
+)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in COMMANDS:
+    add_command(app, command.__name__, command)
+app.add_typer(upstream.app, name="upstream")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"collective-truth {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Tells you whether RCCL, FlagCX, NCCL or Gloo silently corrupts data.
+
+    Exit codes: 0 clean, 1 corrupt, 2 bad usage or input, 3 inconclusive.
+    """
