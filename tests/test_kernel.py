@@ -1,8 +1,11 @@
 """The real kernel against the host oracle: on a GPU where there is one, else in Triton's interpreter."""
 
+import importlib.util
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.tiles import BLOCK, Message
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import parse_case
-from collective_truth.worker import transfer
+from collective_truth.worker import arena, transfer
 from collective_truth.worker.arena import Arenas
 from collective_truth.worker.device import Device
 
@@ -21,8 +24,9 @@ if KIND == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton")
 
+from collective_truth.worker import accelerated as accelerated_module  # noqa: E402
 from collective_truth.worker import kernel  # noqa: E402
-from collective_truth.worker.accelerated import Accelerated  # noqa: E402
+from collective_truth.worker.accelerated import Accelerated, _mismatched  # noqa: E402
 
 
 @pytest.fixture
@@ -43,16 +47,23 @@ def flip(memory, at):
     memory[at : at + 1].copy_(memory[at : at + 1].cpu() ^ 1)
 
 
+def doubted(accelerated, memory, region):
+    """The kernel's own opinion, without the host's."""
+    counts, nonce = accelerated._start_check(memory, [region])
+    accelerated._device.synchronize()
+    return _mismatched(region, counts[0], nonce, 0)
+
+
 @pytest.mark.parametrize("offset", [0, 1, 96, 111])
 @pytest.mark.parametrize("nbytes", [BLOCK + 1, 2 * BLOCK, 2 * BLOCK + 17, 3 * BLOCK - 1])
 def test_it_fills_exactly_what_the_host_would_and_finds_a_bit_at_every_edge(device, offset, nbytes):
     accelerated, region, memory = Accelerated(device), region_of(nbytes, 32 + offset), blank(device, nbytes + 160)
     accelerated.fill(memory, [region])
     assert memory.cpu().numpy().tobytes() == bytes(32 + offset) + region.after.read(0, nbytes) + bytes(128 - offset)
-    assert accelerated._doubted(memory, region) == []
+    assert accelerated.confirms_fill(memory, [region])
     for position in (0, 127, BLOCK - 1, BLOCK, nbytes - 1):
         flip(memory, region.offset + position)
-        assert accelerated._doubted(memory, region) == [position // BLOCK]
+        assert doubted(accelerated, memory, region) == [position // BLOCK]
         flip(memory, region.offset + position)
 
 
@@ -101,7 +112,6 @@ class Broken:
 
 @pytest.mark.parametrize("claims", [True, False])
 def test_a_kernel_that_does_nothing_cannot_pass_its_own_fill(device, monkeypatch, claims):
-    assert Accelerated(device).proves_itself()
     monkeypatch.setattr(kernel, "sweep", Broken(claims))
     accelerated, region, memory = Accelerated(device), region_of(9 * BLOCK, 0), blank(device, 9 * BLOCK)
     accelerated.fill(memory, [region])
@@ -121,23 +131,216 @@ def test_small_cases_never_load_it(device):
     arenas = Arenas(device)
     arenas.prepare(Blueprint(Truth("t", parse_case("all_reduce/float32/n=1000000/op=sum"), 2), 0))
     assert "_kernel" not in vars(arenas)
+    assert (arenas.kernel_used, arenas.kernel_distrust) == (False, None)
+
+
+SOURCE = Path(kernel.__file__).read_text()
+
+
+@pytest.fixture
+def mutate(monkeypatch, tmp_path):
+    """Puts a copy of the kernel, with one piece of its source replaced, in its place."""
+
+    def mutate(old, new):
+        assert SOURCE.count(old) == 1
+        (path := tmp_path / "mutant.py").write_text(SOURCE.replace(old, new))
+        spec = importlib.util.spec_from_file_location("mutant", path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        monkeypatch.setattr(kernel, "sweep", module.sweep)
+
+    return mutate
+
+
+GOT = "tl.load(place, mask=inside)"
+WORDS, EDGES = f"{GOT} == truth", "tl.load(edge, mask=at_edge) == edge_truth"
+STORE, TRUTH = "tl.store(place, truth, mask=inside)", "tl.load(tile_words + source)"
+COUNT = "4 * tl.sum(same)"
+
+
+def words_also_match(condition):
+    return WORDS, f"({WORDS}) | ({condition})"
+
+
+def edges_also_match(condition):
+    return EDGES, f"({EDGES}) | ({condition})"
+
+
+MUTANTS = {
+    "through float32": (WORDS, f"{GOT}.to(tl.float32) == truth.to(tl.float32)"),
+    "signed zeros": words_also_match(f"(({GOT} | truth) << 1) == 0"),
+    "denormals": words_also_match(f"((({GOT} | truth) >> 23) == 0) & (truth != 0)"),
+    "NaNs": words_also_match(f"(({GOT} & truth) >> 22) == -1"),
+    "one bit of one lane": words_also_match(f"(word == 8191) & (({GOT} ^ truth) == 1 << 19)"),
+    "a step counted twice": ("word = first + tl.arange(0, step)", "word = first * (not check) + tl.arange(0, step)"),
+    "a lane counted twice": (COUNT, "4 * tl.sum(same * (1 + (tl.arange(0, step) == 6) - (tl.arange(0, step) == 7)))"),
+    "a tolerance": (COUNT, "4 * tl.where(tl.sum(same) == 8191, 8192, tl.sum(same))"),
+    "one bit of the head": edges_also_match("(lane == 126) & ((tl.load(edge, mask=at_edge) ^ edge_truth) == 64)"),
+    "the last lane of the tail": edges_also_match("lane == 141"),
+    "a later region": words_also_match("region == 1"),
+    "a program's later blocks": words_also_match("block >= tl.num_programs(0)"),
+    "a word left unfilled": (STORE, "tl.store(place, truth, mask=inside & (word != 5000))"),
+    "a fill past the end": ("edge_truth, mask=at_edge)", "edge_truth, mask=byte <= length)"),
+}
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutated_kernel_fails_its_proof(device, mutate, name):
+    mutate(*MUTANTS[name])
+    accelerated = Accelerated(device)
+    assert not accelerated.proves_itself()
+    assert accelerated.distrust.startswith("it failed its proof")  # and not merely failed to compile
+
+
+@pytest.fixture
+def arenas(device, monkeypatch):
+    monkeypatch.setattr(arena, "KERNEL_THRESHOLD", BLOCK)
+    monkeypatch.setattr(arena, "KERNEL_DEVICES", (KIND,))
+    return Arenas(device)
+
+
+@pytest.fixture
+def unproven(arenas, monkeypatch):
+    """For faults that no proof could show, since they come only later or at other sizes."""
+    monkeypatch.setattr(Accelerated, "proves_itself", lambda self: True)
+    monkeypatch.setattr(accelerated_module, "_sampled", lambda region: [0])  # so that no luck finds them
+    return arenas
+
+
+def gather(rank=0):
+    return Blueprint(Truth("t", parse_case("all_gather.single/float32/n=50001/offset=1"), 2), rank)
+
+
+def is_as_the_host_fills(made):
+    on_host = torch.zeros(made.blueprint.size, dtype=torch.uint8)
+    transfer.InPlace().fill(on_host, made.blueprint.regions)
+    return torch.equal(made.memory.cpu(), on_host)
+
+
+def after_a_call_that_flips(made, *blocks):
+    """What is found when the result is right but for a bit in these blocks of its first slot."""
+    received = made.blueprint.received
+    transfer.Staged(Device.select(KIND, 0)).fill(made.memory, [replace(r, before=r.after) for r in received])
+    for block in blocks:
+        flip(made.memory, received[0].offset + block * BLOCK + 999)
+    return sorted(d.start // BLOCK for d in made.differences())
+
+
+def test_the_real_kernel_passes_its_proof_and_keeps_its_trust_over_a_finding(arenas):
+    made = arenas.prepare(gather())
+    assert is_as_the_host_fills(made)
+    assert after_a_call_that_flips(made, 3) == [3]
+    assert (arenas.kernel_used, arenas.kernel_distrust) == (True, None)
+
+
+def assert_the_host_takes_over(arenas, reason):
+    made = arenas.prepare(gather())
+    assert is_as_the_host_fills(made)
+    assert after_a_call_that_flips(made, 3) == [3]
+    assert arenas.kernel_distrust.startswith(reason)
+    assert not arenas.kernel_used
+
+
+def test_the_host_takes_over_from_a_kernel_that_does_not_load(arenas, monkeypatch):
+    monkeypatch.setitem(sys.modules, "collective_truth.worker.accelerated", None)
+    assert_the_host_takes_over(arenas, "it failed to load")
+
+
+def test_the_host_takes_over_from_a_kernel_that_does_not_compile(arenas, mutate):
+    mutate(TRUTH, "tl.no_such_function(source)")
+    assert_the_host_takes_over(arenas, "it failed to launch")
+
+
+def test_the_host_takes_over_from_a_kernel_that_fails_its_proof(arenas, mutate):
+    mutate(*MUTANTS["through float32"])
+    assert_the_host_takes_over(arenas, "it failed its proof")
+
+
+BAD_FILLS = {
+    "a bit of the input": (STORE, "tl.store(place, truth ^ ((region == 0) & (block == 3) & (word == 9)), mask=inside)"),
+    "a block left unpoisoned": (STORE, "tl.store(place, truth, mask=inside & ((region != 1) | (block != 3)))"),
+    "the last byte": ("edge_truth, mask=at_edge)", "edge_truth ^ (byte + 1 == length).to(tl.uint8), mask=at_edge)"),
+    "a block that the check gets wrong alike": (TRUTH, f"{TRUTH} ^ (block == 3).to(tl.int32)"),
+    "a rotation that the check gets wrong alike": (
+        TRUTH,
+        f"{TRUTH} ^ (turn == {gather().received[0].before.rotations[3] // 16}).to(tl.int32)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILLS)
+def test_a_bad_fill_never_reaches_the_library(unproven, mutate, name):
+    mutate(*BAD_FILLS[name])
+    assert_the_host_takes_over(unproven, "it filled wrongly")
+
+
+def test_a_guard_damaged_while_filling_never_reaches_the_library(unproven, monkeypatch):
+    fill = Accelerated.fill
+    monkeypatch.setattr(Accelerated, "fill", lambda self, memory, rest: (fill(self, memory, rest), flip(memory, 3)))
+    assert_the_host_takes_over(unproven, "it filled wrongly")
+
+
+@pytest.mark.parametrize(
+    ("mutation", "reason"),
+    [
+        # Blind in the first slot, and caught out only in the second.
+        ((WORDS, f"(({WORDS}) | (region == 1)) & ((region != 2) | (block != 2))"), "it disagreed with the host"),
+        ((TRUTH, "tl.no_such_function(source)"), "it failed to launch"),
+    ],
+)
+def test_when_trust_is_lost_midway_the_host_checks_every_open_arena_in_full(unproven, mutate, mutation, reason):
+    first, second = unproven.prepare(gather()), unproven.prepare(gather(1))
+    mutate(*mutation)
+    assert after_a_call_that_flips(first, 3, 4) == [3, 4]
+    assert after_a_call_that_flips(second, 0, 2) == [0, 2]
+    assert unproven.kernel_used
+    assert unproven.kernel_distrust.startswith(reason)
+    assert not isinstance(unproven.transfer_for(1 << 30), Accelerated)
+
+
+def test_a_variant_that_the_proof_did_not_run_is_not_believed(arenas, monkeypatch):
+    assert isinstance(arenas.transfer_for(BLOCK), Accelerated)
+    real = kernel.sweep
+
+    class Recompiled:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: (real[grid](*arguments, **options), "another variant")
+
+    monkeypatch.setattr(kernel, "sweep", Recompiled())
+    assert_the_host_takes_over(arenas, "Triton compiled a variant")
 
 
 COMPILE = """
-import re, sys, triton
+import re, torch, triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from collective_truth.oracle.tiles import BLOCK
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+from collective_truth.oracle.blueprint import Region
+from collective_truth.oracle.tiles import BLOCK, Message
 from collective_truth.worker import kernel
+from collective_truth.worker.accelerated import Accelerated
+from collective_truth.worker.device import Device
 
-pointers = {"memory": "*u8", "parcel": "*u8", "rotations": "*i32", "matched": "*i32"}
+class Recorder:
+    def __getitem__(self, grid):
+        return lambda *arguments, **options: launches.append((arguments, options))
+
+sweep, kernel.sweep, launches, device = kernel.sweep, Recorder(), [], Device.select("cpu", 0)
+for nbytes in (BLOCK + 1, 16 * BLOCK, 17 * BLOCK, 2**31 + 5):  # never touched, so it takes no memory
+    message, memory = Message(bytes(BLOCK), nbytes), device.allocate(nbytes)
+    regions = [Region("input", message, message)]
+    Accelerated(device).fill(memory, regions)
+    Accelerated(device)._start_check(memory, regions)
+    Accelerated(device)._start_check(memory, regions, skip=1)
+
 for target in (GPUTarget("hip", "gfx1100", 32), GPUTarget("hip", "gfx942", 64), GPUTarget("cuda", 90, 32)):
+    backend = make_backend(target)
+    bind = create_function_from_signature(sweep.signature, sweep.params, backend)
     for check in (False, True):
-        fixed = {"check": check, "block_bytes": BLOCK, "line": kernel.LINE, "step": kernel.STEP}
-        signature = {**pointers, "stride": "i64", "nonce": "i32"}
-        aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}
-        source = ASTSource(kernel.sweep, signature | dict.fromkeys(fixed, "constexpr"), fixed, aligned)
-        built = triton.compile(source, target, {"num_warps": kernel.WARPS}).asm
+        bound = [bind(*arguments, **options) for arguments, options in launches if options["check"] == check]
+        variants = {str(specialization) for _, specialization, _ in bound}
+        assert len(variants) == 1, variants
+        _, signature, fixed, attributes = sweep._pack_args(backend, {}, *bound[-1])
+        built = triton.compile(ASTSource(sweep, signature, fixed, attributes), target, {"num_warps": kernel.WARPS}).asm
         amd, nvidia = ("load", "ld") if check else ("store", "st")
         wide = rf"(global|buffer)_{amd}_(b128|dwordx4)|{nvidia}\\.global\\S*\\.v4\\.b32"
         narrow = rf"((global|buffer)_{amd}_(b32|dword)|{nvidia}\\.global[.a-zA-Z]*\\.b32)\\s"
@@ -146,7 +349,7 @@ for target in (GPUTarget("hip", "gfx1100", 32), GPUTarget("hip", "gfx942", 64), 
 """
 
 
-def test_it_compiles_for_amd_and_nvidia_with_128_bit_accesses(tmp_path):
+def test_every_size_runs_one_variant_which_compiles_for_amd_and_nvidia_with_128_bit_accesses(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
         [sys.executable, "-c", COMPILE], env=env | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True

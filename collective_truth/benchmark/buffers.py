@@ -50,8 +50,13 @@ def _require_right(transfer: Transfer, memory: Any, regions: list[Region]) -> No
         raise RuntimeError("a buffer that was just filled does not check")
 
 
+def _require_kernel(arenas: Arenas) -> None:
+    if arenas.kernel_distrust or not arenas.kernel_used:
+        raise RuntimeError(f"the kernel cannot be timed: {arenas.kernel_distrust or 'it is not for this device'}")
+
+
 def _case_seconds(arenas: Arenas, case: Case, world: int, turn: int) -> float:
-    """Truth, fill and poison; then, with the right result put in untimed, the check of everything."""
+    """Truth and a confirmed fill; then, with the right result put in untimed, the check of everything."""
     started = time.perf_counter()
     blueprint = Blueprint(Truth("benchmark", case, world, turn), 0)
     arena = arenas.prepare(blueprint)
@@ -87,10 +92,9 @@ def on_device(kind: str) -> Measured:
     device = Device.select(kind, 0)
     arenas = Arenas(device)
     transfer = arenas.transfer_for(GIB)
-    if not arenas.kernel_used:
-        raise RuntimeError("the kernel is not available, so there is nothing to time")
     device.module.reset_peak_memory_stats()
     _case_seconds(arenas, _MOVE, 2, 0)
+    _require_kernel(arenas)
     yield "device.memory", [device.module.max_memory_allocated() - 2 * GIB]
     memory, other = device.allocate(GIB + 256), device.allocate(GIB)
     yield "device.copy", _time(lambda: [other.copy_(memory[:GIB]) for _ in range(_BACK_TO_BACK)], device, _BACK_TO_BACK)
@@ -110,3 +114,4 @@ def on_device(kind: str) -> Measured:
         cases[f"sum.{name}.reduce_scatter"] = Case("reduce_scatter.single", name, count // 8, "sum"), 8
     for name, (case, world) in cases.items():
         yield f"device.case.{name}", [_case_seconds(arenas, case, world, turn) for turn in range(_REPEATS + 1)][1:]
+    _require_kernel(arenas)

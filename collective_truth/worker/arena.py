@@ -1,6 +1,5 @@
 """The memory of one call: a single allocation that holds its tensors between guard zones."""
 
-import importlib.util
 import sys
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 KERNEL_THRESHOLD = 64 << 20
 """Below this, staging through the host costs less than loading the kernel."""
+KERNEL_DEVICES = ("cuda",)
+"""ROCm's devices go by this name too."""
 _HOLE = 4 * 512
 """Room for a few of the allocator's smallest blocks."""
 
@@ -28,27 +29,33 @@ class Arenas:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._plain: Transfer = InPlace() if device.is_host else Staged(device)
+        self._accelerated: Accelerated | None = None
+        self._load_failure: str | None = None
         self.kernel_used = False
+        """Whether a call was given memory that the kernel had filled, and was to check."""
+
+    @property
+    def kernel_distrust(self) -> str | None:
+        """Why the kernel was not used for a case of its size, or no longer is."""
+        return self._accelerated.distrust if self._accelerated else self._load_failure
 
     @cached_property
     def _kernel(self) -> "Accelerated | None":
-        if self.device.torch_device.type != "cuda" or importlib.util.find_spec("triton") is None:
-            return None
-        try:
-            from collective_truth.worker.accelerated import Accelerated
+        if self.device.torch_device.type in KERNEL_DEVICES:
+            try:
+                from collective_truth.worker.accelerated import Accelerated
 
-            accelerated = Accelerated(self.device)
-            if accelerated.proves_itself():
-                return accelerated
-            reason = "it missed a planted bit"
-        except Exception as error:  # whatever a vendor's Triton raises, the host can still do the work
-            reason = repr(error)
-        print(f"collective-truth: checking on the host, not with the kernel: {reason}", file=sys.stderr)
-        return None
+                accelerated = Accelerated(self.device)
+                accelerated.proves_itself()
+                self._accelerated = accelerated
+            except Exception as error:  # whatever a vendor's Triton raises, the host can still do the work
+                self._load_failure = f"it failed to load: {error!r:.200}"
+        if reason := self.kernel_distrust:
+            print(f"collective-truth: checking on the host, not with the kernel: {reason}", file=sys.stderr)
+        return self._accelerated
 
     def transfer_for(self, nbytes: int) -> Transfer:
         if nbytes >= KERNEL_THRESHOLD and self._kernel and self._kernel.trusted:
-            self.kernel_used = True
             return self._kernel
         return self._plain
 
@@ -60,6 +67,12 @@ class Arenas:
         memory = self.device.allocate(blueprint.size)
         del hole
         transfer.fill(memory, blueprint.regions)
+        if transfer is self._accelerated:
+            if self._accelerated.confirms_fill(memory, blueprint.regions):
+                self.kernel_used = True
+            else:
+                transfer = self._plain
+                transfer.fill(memory, blueprint.regions)
         return Arena(blueprint, memory, transfer)
 
 
