@@ -14,7 +14,5 @@ BACKENDS = {backend.name: backend for backend in (GLOO, NCCL, RCCL, FLAGCX, HCCL
 
 def backend_for(name: str, device: str | None = None) -> Backend:
     """The row for `name`. Any other name is a third party's, and goes to torch as it is."""
-    row = BACKENDS.get(name) or Backend(
-        name=name, title=name, torch_backend=name, device=None, refusals=(r"Backend \S+ does not support",)
-    )
+    row = BACKENDS.get(name) or Backend(name=name, title=name, torch_backend=name, device=None)
     return replace(row, device=device) if device else row

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from collective_truth.backends.log_text import split_last_error
 from collective_truth.backends.observed import Observed
 
 # torch's own refusals, the same under every backend.
-_TORCH_REFUSALS = (r"does not support.* ?on complex tensors",)
+_TORCH_REFUSALS = (r"does not support.* ?on complex tensors", r"Backend \S+ does not support")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Backend:
     """For a library with no log: fields of `Observed`, read from the live group."""
     must_prove_itself: bool = False
     """The library can be bypassed silently, so a trial counts only if its log names it."""
+    can_start_eagerly: bool = True
+    """False where the communicator starts in the first call, whatever `init_process_group` is given."""
     always: Mapping[str, str] = field(default_factory=dict)
     loopback: Mapping[str, str] = field(default_factory=dict)
     host_id_variables: tuple[str, ...] = ()
@@ -43,9 +46,22 @@ class Backend:
     """Matches the file names of the shared objects under test."""
     refusals: tuple[str, ...] = ()
     """Patterns for an exception, or for the log lines of the same call, that mean "not supported"."""
+    refusal_codes: Mapping[str, str] = field(default_factory=dict)
+    """Those of `refusals` that are the library's warnings -> the result code that the exception must then name."""
     safe_switches: tuple[Mapping[str, str], ...] = ()
     """Settings that cost only speed, which `doctor` may suggest."""
     caveat: str | None = None
 
     def is_refusal(self, message: str) -> bool:
         return any(re.search(pattern, message) for pattern in self.refusals + _TORCH_REFUSALS)
+
+    def refusal_in(self, message: str, logged: str) -> str | None:
+        """The line that says "not supported", from an exception's text or from what was logged during that call."""
+        own, last_error = split_last_error(message)
+        # The last error may be an earlier call's. With no log, only its result code ties it to this one.
+        for line in f"{own}\n{logged.strip() or last_error}".splitlines():
+            codes = (code for refusal, code in self.refusal_codes.items() if re.search(refusal, line))
+            if self.is_refusal(line) and all(re.search(code, own) for code in codes):
+                # Without its sizes and indexes, one reason stands for many cases.
+                return re.sub(r"[^ -~]| at index .*", " ", line.rpartition(" WARN ")[2][:200]).strip()
+        return None

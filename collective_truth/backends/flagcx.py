@@ -12,11 +12,12 @@ FLAGCX = Backend(
     device=None,
     imports=("flagcx",),
     prefixes=("FLAGCX_", "HCCL_", "ECCL_", *RCCL.prefixes),
-    observable=rf"FLAGCX_(USE_(HETERO|HOST)_COMM|CLUSTER_SPLIT_LIST|P2P_DISABLE)|{NCCL.observable}",
+    observable=rf"FLAGCX_(USE_(HETERO|HOST)_COMM|CLUSTER_SPLIT_LIST|P2P_DISABLE)|{RCCL.observable}",
     debug_variables={"FLAGCX_DEBUG": "INFO", "FLAGCX_DEBUG_SUBSYS": "INIT,ENV,NET,P2P,COLL", **NCCL.debug_variables},
     debug_file_variables={"flagcx": "FLAGCX_DEBUG_FILE", **NCCL.debug_file_variables},
     read_log=read_flagcx_log,
     must_prove_itself=True,
+    can_start_eagerly=False,
     loopback={
         "FLAGCX_SOCKET_IFNAME": "lo",
         "FLAGCX_SOCKET_FAMILY": "AF_INET",
@@ -34,8 +35,12 @@ FLAGCX = Backend(
         r"Float8 dtypes are not currenl?tl?y supported",
         r"flagcx only support same size",
         r"All input and output tensors must be the same size",
-        # These two are only in the log: the exception says "Unknown Flagcx error!".
+        r"Tensors must be non-overlapping and dense",
+        # The rest are only in a log: the exception gives a result code and no reason.
         r"Unsupported reduction operation \d+",
         r"Unsupported data type \d+",
+        r"Unsupported communication operation \d+ since cluster count",
+        *NCCL.refusal_codes,
     ),
+    refusal_codes=NCCL.refusal_codes,
 )

@@ -14,6 +14,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _UNPARSED = re.compile(r"Invalid value [^\n]{0,80}? for (\w{1,80}), using default")
 _IGNORED = re.compile(r" set by environment is ignored")
 _VARIABLE = re.compile(r"(?:[NR]CCL|FLAGCX)_\w+$")
+_LAST_ERROR = re.compile(r"Last error:|NCCL Last Error:")
 
 
 def plain_text(text: str) -> str:
@@ -24,6 +25,12 @@ def plain_text(text: str) -> str:
 def printable(text: str) -> str:
     """Log text is shown on terminals, where control characters would act."""
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def split_last_error(message: str) -> tuple[str, str]:
+    """An exception's own text, and the library's latest warning, which torch appends however old it is."""
+    own, *appended = _LAST_ERROR.split(message, maxsplit=1)
+    return own, "".join(appended).strip()
 
 
 def warnings_in(text: str, marker: str) -> tuple[str, ...]:

@@ -3,6 +3,13 @@
 from collective_truth.backends.base import Backend
 from collective_truth.backends.nccl_log import read_nccl_log
 
+_REFUSAL_CODES = {
+    # Where no variable narrowed the choice, the same words come with an internal error, and are a real failure.
+    r"[Nn]o algorithm/protocol available for": "[Ii]nvalid ?[Uu]sage",
+    r"no algorithm/protocol available\s*$": "[Ii]nternal ?[Ee]rror",  # before 2.24
+    r"FP8 reduction support begins with": "[Ii]nvalid ?[Aa]rgument",
+}
+
 NCCL = Backend(
     name="nccl",
     title="NCCL",
@@ -10,12 +17,12 @@ NCCL = Backend(
     device="cuda",
     torch_build="cuda",
     prefixes=("NCCL_", "TORCH_NCCL_", "CUDA_"),
-    observable=r"NCCL_((MIN|MAX)_(NCHANNELS|CTAS)|(P2P|SHM|IB)_DISABLE|P2P_LEVEL|NET|ALGO|PROTO)",
+    observable=r"NCCL_((MIN|MAX)_(NCHANNELS|CTAS)|(P2P|SHM|IB)_DISABLE|P2P_LEVEL|NVLS_ENABLE|NET|ALGO|PROTO)",
     debug_variables={"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,TUNING"},
     debug_file_variables={"nccl": "NCCL_DEBUG_FILE"},
     read_log=read_nccl_log,
     # torchrun's value, 1, aborts the communicator when a peer dies. The call then returns with its output
-    # unwritten, which would read as corruption. 3 ends the process instead.
+    # unwritten, which would read as corruption. 3 ends the process instead, in torch 2.16's new backend too.
     always={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"},
     loopback={"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
     host_id_variables=("NCCL_HOSTID",),
@@ -23,14 +30,14 @@ NCCL = Backend(
     libraries=r"libnccl\.so",
     refusals=(
         r"Cannot use ReduceOp\.\w+ with (NCCL|boolean inputs)",
-        r"Unhandled ReduceOp|Unconvertible NCCL type",
+        r"Unconvertible NCCL type|Unsupported tensor data type for NCCL",
         r"data type is not supported for NCCL process group",
         r"Float8 dtypes are not currenl?tl?y supported|Unsupported Float8 type",
-        r"FP8 reduction support begins with",
         r"PreMulSum Data type must be",
         r"[Tt]ensors? (for P2P )?must be (contiguous|non-overlapping and dense)",
-        r"no algorithm/protocol available",
+        *_REFUSAL_CODES,
     ),
+    refusal_codes=_REFUSAL_CODES,
     safe_switches=(
         {"NCCL_P2P_DISABLE": "1"},
         {"NCCL_PROTO": "Simple"},
