@@ -42,6 +42,11 @@ def gpu_fingerprint(root: Path) -> dict[str, str]:
     return fingerprint
 
 
+def has_unlike_amd_gpus(root: Path = Path("/")) -> bool:
+    """As cards beside a processor's own GPU are. Asking the runtime would start it."""
+    return len({gpu.get("architecture") for gpu in _from_amd_topology(root).values()}) > 1
+
+
 def _fill(gpus: dict[str, dict[str, str]], more: dict[str, dict[str, str]]) -> None:
     for bus, facts in more.items():
         gpu = gpus.setdefault(bus, {})

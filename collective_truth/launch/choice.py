@@ -94,6 +94,7 @@ class Stack:
     """By rank."""
 
     def device_index(self, cluster: Cluster, rank: int) -> int:
+        """Among the devices that ranks take."""
         return int(cluster.members[rank].hello["local_rank"]) % max(1, len(self.answers[rank]["identities"]))
 
     def sharers(self, cluster: Cluster, world: int) -> list[int]:
@@ -115,7 +116,8 @@ class Stack:
             blank: Message = {"name": member.node_name, "ranks": [], "devices": [], "fingerprint": {}}
             node = nodes.setdefault(member.node_name, blank)
             node["ranks"].append(rank)
-            node["devices"].append(self.device_index(cluster, rank))
+            at, indexes = self.device_index(cluster, rank), self.answers[rank].get("indexes")
+            node["devices"].append(indexes[at] if indexes else at)
             node["fingerprint"] |= self.answers[rank].get("fingerprint", {})
         return list(nodes.values())
 

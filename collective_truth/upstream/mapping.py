@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from collective_truth.worker.device import Device
+from collective_truth.worker.device import Device, lazy_start_arguments
 
 Note = Callable[[str], None]
 """Told of each thing that is changed, when it is."""
@@ -30,7 +31,7 @@ class DeviceMapping(TorchFunctionMode):
 
     def __init__(self, device: Device, note: Note) -> None:
         super().__init__()
-        self._device, self._own, self._note = device, device.torch_device, note
+        self.device, self._own, self._note = device, device.torch_device, note
 
     def place(self, asked: Any) -> Any:
         cuda = _as_cuda(asked)
@@ -46,7 +47,7 @@ class DeviceMapping(TorchFunctionMode):
             torch.cuda.current_device = lambda: self._own.index or 0
 
     def _redirected(self, name: str) -> Callable[..., None]:
-        real = getattr(self._device.module, name)
+        real = getattr(self.device.module, name)
 
         def call(device: Any = None) -> None:
             if self._own.type != "cuda" or self.place(device) is not device:
@@ -71,7 +72,7 @@ class DeviceMapping(TorchFunctionMode):
         else:
             kwargs["device"] = self.place(asked)
         result = func(*args, **kwargs)
-        if self._device.is_host and isinstance(result, torch.Tensor):
+        if self.device.is_host and isinstance(result, torch.Tensor):
             return _kept_apart(result, args[0] if func is torch.Tensor.to else None, _as_cuda(asked) is not None)
         return result
 
@@ -110,7 +111,10 @@ def map_start(
         arguments = inspect.signature(init).bind(*args, **kwargs).arguments
         use_backend(arguments)
         use_device(arguments)
-        init(**arguments)
+        if lazy and arguments.get("pg_options") is None:
+            arguments |= lazy_start_arguments(backend)
+        with devices.device.as_local_rank() if devices else nullcontext():
+            init(**arguments)
         on_started()
 
     @wraps(new_group)

@@ -25,6 +25,7 @@ def _prepare(order: Order, events: Events, while_running: ExitStack) -> None:
     import torch.distributed as dist
 
     from collective_truth.backends import backend_for
+    from collective_truth.evidence.gpus import has_unlike_amd_gpus
     from collective_truth.upstream.mapping import DeviceMapping, map_start
     from collective_truth.worker.device import Device
     from collective_truth.worker.probe import import_all
@@ -38,7 +39,7 @@ def _prepare(order: Order, events: Events, while_running: ExitStack) -> None:
     def note(what: str) -> None:
         events.emit("mapped", what=what)
 
-    if kind != "cuda" or order.sharers > 1 or order.reverse_devices:
+    if kind != "cuda" or order.sharers > 1 or order.reverse_devices or has_unlike_amd_gpus():
         device = Device.select(kind, order.local_rank, order.reverse_devices)
         devices = while_running.enter_context(DeviceMapping(device, note))
         devices.redirect_cuda_functions()

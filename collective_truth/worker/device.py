@@ -1,5 +1,6 @@
 """The little that is asked of a device: allocate, copy and wait. Its operators are suspects, and never used."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -7,6 +8,37 @@ from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
+
+
+def _is_rocm(kind: str) -> bool:
+    return kind == "cuda" and bool(torch.version.hip)
+
+
+def device_count(kind: str) -> int:
+    module = getattr(torch, kind)
+    if _is_rocm(kind) and module.is_available():
+        module.init()  # until then torch asks amdsmi, which can say 0 where HIP works (pytorch 186516)
+    return int(module.device_count())
+
+
+def usable_devices(kind: str) -> list[int]:
+    """The indexes that ranks take: on ROCm, not a processor's integrated GPU if there are cards beside it."""
+    visible = list(range(device_count(kind)))
+    if not _is_rocm(kind):
+        return visible
+    return [index for index in visible if not torch.cuda.get_device_properties(index).is_integrated] or visible
+
+
+def lazy_start_arguments(torch_backend: str) -> dict[str, Any]:
+    """torch 2.15's NCCL backend starts at once even with no `device_id`. Since 2.16 an option defers that."""
+    if torch_backend != "nccl" or not dist.is_nccl_available():
+        return {}
+    options: Any = dist.ProcessGroupNCCL.Options()
+    if not hasattr(options, "lazy_init"):
+        return {}
+    options.lazy_init = True
+    return {"pg_options": options}
 
 
 class Device:
@@ -21,14 +53,30 @@ class Device:
         """Make this rank's device current, without allocating on it."""
         if kind == "cpu":
             return Device(torch.device("cpu"), sharers)
-        module = getattr(torch, kind)
-        count = module.device_count()
-        if not count:
+        usable = usable_devices(kind)
+        if not usable:
             raise RuntimeError(f"no {kind} device is visible")
-        index = local_rank % count
-        index = count - 1 - index if reverse else index
-        module.set_device(index)
+        index = usable[(-1 - local_rank if reverse else local_rank) % len(usable)]
+        getattr(torch, kind).set_device(index)
         return Device(torch.device(kind, index), sharers)
+
+    @contextmanager
+    def as_local_rank(self) -> Iterator[None]:
+        """With no `device_id`, torch 2.15's NCCL backend binds to the device of LOCAL_RANK, not to the current one."""
+        own = os.environ.get("LOCAL_RANK", "0")
+        os.environ["LOCAL_RANK"] = own if self.is_host else str(self.torch_device.index)
+        try:
+            yield
+        finally:
+            os.environ["LOCAL_RANK"] = own
+
+    def start_group(self, torch_backend: str, lazy: bool, **arguments: Any) -> None:
+        """`init_process_group`, on this device."""
+        eager = {"device_id": None if self.is_host else self.torch_device}
+        with self.as_local_rank():
+            dist.init_process_group(
+                torch_backend, **arguments, **(lazy_start_arguments(torch_backend) if lazy else eager)
+            )
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,11 @@ import torch.distributed as dist
 
 from collective_truth.backends import Backend
 from collective_truth.errors import UsageError
+from collective_truth.worker.device import device_count, usable_devices
 from collective_truth.worker.stack import loaded_libraries, torch_fingerprint
+
+# How torch spells no UUID at all, and the "GPU-XX" of AMD cards that have none.
+_NO_UUID = re.compile(r"(5858)?[0-]*|(GPU-)?XX")
 
 
 def import_all(modules: Sequence[str]) -> None:
@@ -54,23 +59,30 @@ def device_type(backend: Backend) -> str:
 
 
 def _count(kind: str) -> int:
-    module = getattr(torch, kind, None)
-    return int(module.device_count()) if module is not None and hasattr(module, "device_count") else 0
+    return device_count(kind) if hasattr(getattr(torch, kind, None), "device_count") else 0
+
+
+def _identity(module: Any, index: int) -> str:
+    known = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
+    uuid = str(getattr(known, "uuid", ""))
+    address = [getattr(known, name, None) for name in ("pci_domain_id", "pci_bus_id", "pci_device_id")]
+    return "/".join(map(str, (uuid, *address))) if any(address) or not _NO_UUID.fullmatch(uuid) else ""
+
+
+def _identities(kind: str, indexes: list[int]) -> list[str]:
+    """Each is the same for two ranks exactly when they see the same device, or is empty."""
+    found = [_identity(getattr(torch, kind), index) for index in indexes]
+    # The partitions of one GPU can look alike, and are separate devices.
+    return [f"{at}:{name}" if name and found.count(name) > 1 else name for at, name in zip(indexes, found, strict=True)]
 
 
 def probe(backend: Backend) -> dict[str, Any]:
     kind = device_type(backend)
-    module = getattr(torch, kind)
-
-    def identity(index: int) -> str:
-        """The same for two ranks exactly when they see the same physical device."""
-        known = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
-        address = [getattr(known, name, None) for name in ("uuid", "pci_domain_id", "pci_bus_id", "pci_device_id")]
-        return "/".join(map(str, address)) if any(address) else ""
-
+    indexes = [] if kind == "cpu" else usable_devices(kind)
     return {
         "device": kind,
-        "identities": [] if kind == "cpu" else [identity(index) for index in range(_count(kind))],
+        "indexes": indexes,
+        "identities": _identities(kind, indexes),
         "fingerprint": torch_fingerprint(kind),
         "libraries": loaded_libraries(backend.libraries),
     }

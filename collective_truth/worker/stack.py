@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from collective_truth.evidence.probe import is_unknown, size, unknown
+from collective_truth.worker.device import device_count, usable_devices
 
 # Vendors ship the module `triton` under their own names.
 _TRITON_DISTRIBUTIONS = ("triton", "pytorch-triton-rocm", "triton-rocm", "pytorch-triton", "triton-ascend", "flagtree")
@@ -67,14 +68,16 @@ def _installed_version(module: str, distributions: tuple[str, ...]) -> str:
 
 
 def _devices(device_type: str) -> dict[str, str]:
-    count = _attempt(lambda: int(getattr(torch, device_type).device_count()))
+    count = _attempt(partial(device_count, device_type))
     fingerprint = {"device.count": count}
     if is_unknown(count):
         return fingerprint
-    runtime = getattr(torch, device_type)
+    runtime, usable = getattr(torch, device_type), usable_devices(device_type)
     for index in range(int(count)):
         for field, query in _DEVICE_QUERIES.items():
             fingerprint[f"device.{index}.{field}"] = _attempt(partial(query, runtime, index))
+        if index not in usable:
+            fingerprint[f"device.{index}.left_out"] = "it is an integrated GPU, beside discrete ones"
     return fingerprint
 
 
