@@ -2,13 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from collective_truth.analysis.result import ArmResult
 from collective_truth.backends import Backend
 from collective_truth.backends.observed import Observed
 
 _LIBRARY_SETTINGS = ("NCCL_", "RCCL_", "FLAGCX_", "GLOO_", "HSA_", "HIP_", "ROCR_")
+_CHOICES = {"NCCL_ALGO": "algorithm", "NCCL_PROTO": "protocol"}
+_BANS = {"NCCL_P2P_DISABLE": "P2P", "NCCL_SHM_DISABLE": "SHM", "NCCL_IB_DISABLE": "NET/IB"}
+# The first that is set decides.
+_RUNNERS = {"FLAGCX_USE_HETERO_COMM": "uni", "FLAGCX_USE_HOST_COMM": "host", "FLAGCX_CLUSTER_SPLIT_LIST": "hybrid"}
 
 
 def configuration(observed: Observed) -> tuple[object, ...]:
@@ -50,16 +54,68 @@ def _is_unread(backend: Backend, name: str) -> bool:
 
 
 def _unmet(arm: ArmResult) -> list[str]:
-    env, observed = arm.arm.env, arm.observed
-    notes = [f"the library says that it ignored {name}" for name in observed.ignored]
-    if observed.library not in ("NCCL", "RCCL"):
-        return notes
-    for name, value in env.items():
-        limit = re.fullmatch(r"NCCL_(MIN|MAX)_(NCHANNELS|CTAS)", name)
-        if limit and value.isdecimal() and len(value) < 9 and observed.channels is not None:
-            short = observed.channels - int(value)
-            if short < 0 if limit[1] == "MIN" else short > 0:
-                notes.append(f"it asked for {name}={value}, but {observed.channels} channels were built")
-        if name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE") and value == "1" and name[5:8] in observed.transports:
-            notes.append(f"it asked for {name}=1, but {name[5:8]} was used")
+    notes = [f"the library says that it ignored {name}" for name in arm.observed.ignored]
+    for name, value in arm.arm.env.items():
+        if instead := _instead(arm, name, value):
+            notes.append(f"it asked for {name}={value}, but {instead}")
     return notes
+
+
+def _instead(arm: ArmResult, name: str, value: str) -> str | None:
+    """What the log shows, if that is not what this setting is for."""
+    observed = arm.observed
+    if observed.runners:
+        return _other_runner(arm.arm.env, observed.runners, name)
+    if observed.library not in ("NCCL", "RCCL"):
+        return None
+    if limit := re.fullmatch(r"NCCL_(MIN|MAX)_(NCHANNELS|CTAS)", name):
+        return _other_channels(observed, limit[1], value)
+    if name in _CHOICES:
+        return _other_choice(arm, _CHOICES[name], value)
+    return _other_transport(arm.arm.env, observed.transports, name, value)
+
+
+def _other_runner(env: Mapping[str, str], runners: tuple[str, ...], name: str) -> str | None:
+    deciding = next((switch for switch in _RUNNERS if env.get(switch, "0") != "0"), None)
+    return f"the runner was {' and '.join(runners)}" if name == deciding and _RUNNERS[name] not in runners else None
+
+
+def _other_channels(observed: Observed, bound: str, value: str) -> str | None:
+    if value.isdecimal() and len(value) < 9 and observed.channels is not None:
+        surplus = observed.channels - int(value)
+        if surplus < 0 if bound == "MIN" else surplus > 0:
+            return f"{observed.channels} channels were built"
+    nvls = any(tuning.algorithm.startswith("NVLS") for tuning in observed.tuning)
+    return "NVLS was used, which has channels of its own" if nvls and bound == "MAX" else None
+
+
+def _other_choice(arm: ArmResult, choice: str, value: str) -> str | None:
+    """`value` lists algorithms or protocols, or after ^ those to avoid. A list for each collective is not judged."""
+    if ":" in value:
+        return None
+    listed, avoided = value.removeprefix("^").upper().replace("_", "").split(","), value.startswith("^")
+    strays = [t for t in arm.observed.tuning if (getattr(t, choice).replace("_", "") in listed) == avoided]
+    if strays:
+        used = " and ".join(sorted({getattr(tuning, choice) for tuning in strays}))
+        collectives = ", ".join(sorted({tuning.collective for tuning in strays} - {""}))
+        return f"{used} was used for {collectives or 'some calls'}"
+    if any("algorithm/protocol" in reason for trial in arm.trials for reason in trial.unsupported):
+        return f"the library refused {'some' if arm.observed.tuning else 'its'} collectives under it"
+    return None
+
+
+def _other_transport(env: Mapping[str, str], transports: tuple[str, ...], name: str, value: str) -> str | None:
+    banned = _BANS.get(name) if value == "1" else None
+    if banned in transports:
+        return f"{banned} was used"
+    match name, value:
+        case "NCCL_P2P_LEVEL", "SYS" if env.get("NCCL_P2P_DISABLE") != "1":
+            aim = "P2P"
+        case "NCCL_SHM_DISABLE", "0" if env.get("NCCL_P2P_DISABLE") == "1":
+            aim = "SHM"
+        case "NCCL_NET", _:
+            aim = f"NET/{value}"
+        case _:
+            return None
+    missed = transports and aim.upper() not in map(str.upper, transports)
+    return f"only {' and '.join(transports)} was used, and not {aim}" if missed else None
