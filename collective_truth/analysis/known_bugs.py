@@ -1,72 +1,139 @@
-"""Public reports that a finding may match. A match is a lead; the finding still counts."""
+"""Public reports that a finding looks like. That is a lead; the finding still counts."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from collective_truth.analysis.result import Finding
+from collective_truth.analysis.result import Finding, Result
 from collective_truth.plan.cases import Case, parse_case
+
+_NCCL_AND_RCCL = ("nccl", "rccl")
+"""They share torch's backend, and most of their own source."""
 
 
 @dataclass(frozen=True)
 class KnownBug:
-    backend: str
+    backends: tuple[str, ...]
+    """Empty where the damage is telling enough on any."""
     title: str
     url: str
-    matches: Callable[[Case, Finding], bool]
+    matches: Callable[[Case, Finding, Result], bool]
+
+
+def _alone(case: Case, result: Result) -> bool:
+    return len(case.members(result.plan.nproc)) == 1
 
 
 def _only_the_tail(case: Case, finding: Finding) -> bool:
     return all(part["ranges"] and part["ranges"][0][0] >= case.count - 64 for part in finding.parts)
 
 
+def _on_mi300(finding: Finding, result: Result) -> bool:
+    facts = (fact for node in result.nodes if finding.rank in node["ranks"] for fact in node["fingerprint"].items())
+    return any(name.endswith(".architecture") and value.startswith("gfx94") for name, value in facts)
+
+
+def _is_misdelivered(kinds: tuple[str, ...]) -> bool:
+    """In a narrow type, a flipped bit can give another slot's value by chance."""
+    return kinds[:1] == ("other-rank-data",) and "flipped-bits" not in kinds
+
+
+def _gathered_into_slot_0(case: Case, finding: Finding, world: int) -> bool:
+    """Slot 0 holds another rank's data, and no other slot got any.
+
+    Those are not always `never-written`: torch gathers a list through a buffer of its own, with anything in it.
+    """
+    slots = [tuple(part["kinds"]) for part in finding.parts if part["role"] == "output"]
+    every_slot = len(finding.sources) == len(case.members(world)) > 1
+    return every_slot and [at for at, kinds in enumerate(slots) if _is_misdelivered(kinds)] == [0]
+
+
+def _is_plain_sum(case: Case) -> bool:
+    return case == Case(case.call, case.dtype, case.count, "sum") and not case.dtype.startswith("float8")
+
+
+def _shows_a_zeroed_ring_order(findings: list[Finding], world: int) -> bool:
+    """Whether one trial's findings are those of ranks that take every rank in the ring for rank 0."""
+    if any(_is_plain_sum(parse_case(f.case)) for f in findings if f.case.startswith("all_reduce")):
+        return False  # all_reduce does not read the ring's order
+    misdelivered: dict[Case, set[int]] = defaultdict(set)
+    for finding in (f for f in findings if "other-rank-data" in f.kinds):
+        case = parse_case(finding.case)
+        if case.collective == "all_gather" and _gathered_into_slot_0(case, finding, world):
+            return True
+        # A few small sums can equal another rank's by chance.
+        if case.collective == "reduce_scatter" and _is_misdelivered(finding.kinds) and finding.wrong >= 16:
+            misdelivered[case].add(finding.rank)
+    # Every rank gets the first rank's sum, so that one alone is right.
+    return any(ranks == set(case.members(world)[1:]) for case, ranks in misdelivered.items())
+
+
+def _like_6565(case: Case, finding: Finding, result: Result) -> bool:
+    """Judged over the whole trial, since one rank's finding can be as plain as an unwritten slot."""
+    if case.collective not in ("all_gather", "reduce_scatter"):
+        return False
+    trials = (trial for trial in result.trials if (trial.arm, trial.number) == (finding.arm, finding.trial))
+    return any(_shows_a_zeroed_ring_order(trial.findings, result.plan.nproc) for trial in trials)
+
+
 KNOWN_BUGS = (
     KnownBug(
-        "rccl",
-        "every gather offset collapses to slot 0",
-        "https://github.com/ROCm/legacy-rocm-build/issues/6565",
-        lambda case, f: case.collective == "all_gather" and {"other-rank-data", "never-written"} <= set(f.kinds),
-    ),
-    KnownBug(
-        "rccl",
-        "some GPUs read float8 in the FNUZ encoding",
-        "https://github.com/ROCm/rocm-systems/pull/10374",
-        lambda case, f: case.dtype.startswith("float8") and case.op is not None,
-    ),
-    KnownBug(
-        "nccl",
-        "a one-rank reduction leaves its tail unprocessed, fixed in 2.29.7",
+        _NCCL_AND_RCCL,
+        "a one-rank reduction leaves its tail unprocessed, fixed in NCCL 2.29.7",
         "https://github.com/NVIDIA/nccl/issues/1950",
-        lambda case, f: case.op == "premul_sum" and "never-written" in f.kinds and _only_the_tail(case, f),
+        lambda case, f, run: (
+            case.op in ("avg", "premul_sum")
+            and _alone(case, run)
+            and "never-written" in f.kinds
+            and _only_the_tail(case, f)
+        ),
     ),
     KnownBug(
-        "nccl",
-        "torch passes a bfloat16 factor as a float, which NCCL reads as zero",
+        _NCCL_AND_RCCL,
+        "torch passes a bfloat16 factor as a float, which the library reads as zero",
         "https://github.com/pytorch/pytorch/issues/190745",
-        lambda case, f: (case.op, case.dtype) == ("premul_sum", "bfloat16") and "zeroed" in f.kinds,
+        lambda case, f, run: (case.op, case.dtype) == ("premul_sum", "bfloat16") and "zeroed" in f.kinds,
     ),
     KnownBug(
-        "nccl",
+        _NCCL_AND_RCCL,
         "torch works round NCCL's one-rank reduce_scatter, and the factor is not applied",
         "https://github.com/pytorch/pytorch/pull/170922",
-        lambda case, f: (case.op, case.collective) == ("premul_sum", "reduce_scatter") and "wrong-op" in f.kinds,
+        lambda case, f, run: (
+            (case.op, case.collective) == ("premul_sum", "reduce_scatter")
+            and _alone(case, run)
+            and "wrong-op" in f.kinds
+        ),
     ),
     KnownBug(
-        "gloo",
-        "Gloo treats a strided view as contiguous",
-        "https://github.com/pytorch/pytorch/issues/192920",
-        lambda case, f: case.layout == "strided" and case.collective in ("broadcast", "all_reduce"),
-    ),
-    KnownBug(
-        "gloo",
+        _NCCL_AND_RCCL,
         "all_gather ignores the memory format",
         "https://github.com/pytorch/pytorch/issues/163483",
-        lambda case, f: case.layout == "channels_last" and case.collective == "all_gather",
+        lambda case, f, run: (case.layout, case.collective) == ("channels_last", "all_gather") and f.kind == "permuted",
+    ),
+    KnownBug(
+        ("gloo",),
+        "Gloo treats a tensor that is not contiguous as if it were",
+        "https://github.com/pytorch/pytorch/issues/192920",
+        lambda case, f, run: case.layout is not None and case.collective in ("broadcast", "reduce", "scatter"),
+    ),
+    KnownBug(
+        (),
+        "on two Radeon cards RCCL's ring order stays zero, so every offset collapses to slot 0",
+        "https://github.com/ROCm/legacy-rocm-build/issues/6565",
+        _like_6565,
+    ),
+    KnownBug(
+        ("rccl",),
+        "MI300 GPUs read float8 in the FNUZ encoding",
+        "https://github.com/ROCm/rocm-systems/pull/10374",
+        lambda case, f, run: case.dtype.startswith("float8") and case.op is not None and _on_mi300(f, run),
     ),
 )
 
 
-def known_bug(backend: str, finding: Finding) -> KnownBug | None:
+def known_bug(result: Result, finding: Finding) -> KnownBug | None:
     if finding.collective is None or "copy-broken" in finding.kinds:
         return None
     case = parse_case(finding.case)
-    return next((bug for bug in KNOWN_BUGS if bug.backend == backend and bug.matches(case, finding)), None)
+    possible = (bug for bug in KNOWN_BUGS if not bug.backends or result.plan.backend in bug.backends)
+    return next((bug for bug in possible if bug.matches(case, finding, result)), None)

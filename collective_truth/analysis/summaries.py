@@ -24,7 +24,7 @@ class FindingGroup:
 
 
 def bug_for(result: Result, finding: Finding) -> KnownBug | None:
-    return None if result.plan.arm(finding.arm).inject else known_bug(result.plan.backend, finding)
+    return None if result.plan.arm(finding.arm).inject else known_bug(result, finding)
 
 
 def group_findings(result: Result) -> list[FindingGroup]:
