@@ -36,10 +36,11 @@ def run(
     unsafe: bool = False,
     out: str | Path | None = None,
     resume: bool = False,
+    trust: bool = False,
     progress: bool = False,
 ) -> Result:
     """What `collective-truth run` does, in processes of its own. Bad input raises UsageError; no verdict raises."""
-    for name, switch in (("unsafe", unsafe), ("resume", resume)):
+    for name, switch in (("unsafe", unsafe), ("resume", resume), ("trust", trust)):
         if isinstance(switch, str):  # "no" would count as true
             raise UsageError(f"{name} must be True or False, not {switch!r}")
     flags = Request(
@@ -62,7 +63,8 @@ def run(
         unsafe=unsafe or None,
     )
     request = load_request(None if plan is None else str(plan), flags)
-    return Job(request, Path(out) if out else None, resume, for_terminal() if progress else Progress()).run_here()
+    shown = for_terminal() if progress else Progress()
+    return Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here()
 
 
 def _arm(name: str, env: Mapping[str, object]) -> Arm:

@@ -1,6 +1,5 @@
 """The errors that are no bug of ours."""
 
-import difflib
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -38,6 +37,8 @@ def require_known(what: str, name: str, known: Collection[str]) -> str:
     """Return `name`, or refuse it with the nearest known name and the full list."""
     if name in known:
         return name
+    import difflib
+
     near = difflib.get_close_matches(name.lower(), known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     raise UsageError(f"unknown {what} {name!r}.{hint} Known: {', '.join(known)}")

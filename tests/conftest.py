@@ -47,6 +47,12 @@ def command(*words, cwd=None, env=None, prefix=COMMAND, timeout=300):
     return Ran(done.returncode, done.stdout, done.stderr)
 
 
+def plugin(tmp_path, text):
+    """A file for `imports`."""
+    (path := tmp_path / "plugin.py").write_text(text)
+    return (str(path),)
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -4,11 +4,11 @@ import shlex
 from dataclasses import replace
 
 import pytest
+from collective_truth.narrow.consent import risks
 from conftest import command
 
 from collective_truth import load
 from collective_truth.backends import GLOO
-from collective_truth.narrow.consent import risks
 from collective_truth.narrow.lab import Setup
 from collective_truth.narrow.perf_command import perf_command
 from collective_truth.narrow.shrink import fewest

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SMALL, TORCHRUN, command
+from conftest import ROOT, SMALL, TORCHRUN, command, plugin
 
 from collective_truth import load
 from collective_truth.analysis.bounds import upper_bound
@@ -21,11 +21,6 @@ with open(os.environ["WITNESS"], "a") as file:
 print("said from", os.getcwd())
 sys.stderr.write("no newline, and a bad byte: "); sys.stderr.flush(); os.write(2, b"\\xff")
 """
-
-
-def plugin(tmp_path, text):
-    (tmp_path / f"plugin_{tmp_path.name[-8:]}.py").write_text(text)
-    return (str(next(tmp_path.glob("plugin_*.py"))),)
 
 
 def test_a_bundled_plan_runs_by_name_and_reads_its_devices_back(tmp_path, marked):

@@ -135,6 +135,10 @@ def test_several_suites_run_each_case_once(read):
     assert set(suite_cases("all", 2)) == {case for name in set(SUITES) - {"large"} for case in suite_cases(name, 2)}
 
 
+def test_powers_of_two_with_bare_commas_are_a_list(read):
+    assert read("counts: [64,128,256]").counts == (64, 128, 256)
+
+
 def test_a_repeated_suite_flag_runs_them_all():
     plan = command("run", "--suite=upstream", "--suite=layouts", "--dry-run", "--format=json").json
     assert plan["suite"] == "upstream+layouts"

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from collective_truth.cli.app import app
+from collective_truth.cli.commands import app
 from collective_truth.upstream import patterns
 from collective_truth.upstream.patterns import matching_lines
 from collective_truth.upstream.pins import PINS, Pin

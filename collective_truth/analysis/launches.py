@@ -1,9 +1,12 @@
 """One launch, as all its ranks recorded it. A pass needs positive evidence from every one of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
 from collective_truth.analysis.result import Break, Finding, Firing
+from collective_truth.backends.failures import failure_reason
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import Record
 from collective_truth.evidence.reader import Evidence, RankLaunch
@@ -20,8 +23,12 @@ class LaunchView:
     start: Record
     members: list[int]
     parts: dict[int, RankLaunch]
-    size: int
-    """How many cases the spans refer to."""
+    cases: Sequence[str]
+    """What the spans refer to."""
+
+    @property
+    def size(self) -> int:
+        return len(self.cases)
 
     @cached_property
     def ends(self) -> dict[int, Record]:
@@ -36,11 +43,38 @@ class LaunchView:
         return "finished" if outcomes == {"finished"} else "hang" if "hang" in outcomes else "error"
 
     @cached_property
+    def _failed(self) -> dict[int, int]:
+        """Each rank that raised or died of its own accord, or was cut off -> the cases that it had not got through."""
+        errors = {rank: end for rank, end in self.ends.items() if end["outcome"] == "error"}
+        cut_off = [rank for rank, end in self.ends.items() if end["outcome"] == "interrupted"]
+        return {rank: ~self._recorded(self.ends[rank]) for rank in (*_failed_first(errors), *cut_off)}
+
+    def _recorded(self, end: Record) -> int:
+        reasons = [*end.get("unsupported", {}).values(), *end.get("skipped", {}).values()]
+        return to_mask([*end["pass"], *end.get("wrong", ()), *(s for spans in reasons for s in spans)], self.size)
+
+    def _void(self, rank: int) -> int:
+        """The cases whose output on `rank` proves nothing: no library promises a result when a peer fails."""
+        return reduce(or_, (cases for peer, cases in self._failed.items() if peer != rank), 0)
+
+    def _peer_failed_in(self, rank: int, case: str) -> bool:
+        if case == "verdict":
+            return any(peer != rank and self.parts[peer].verdict is None for peer in self._failed)
+        void = self._void(rank)
+        return bool(void and case in self.cases and void >> self.cases.index(case) & 1)
+
+    @property
+    def discounted(self) -> int:
+        return sum(self._peer_failed_in(rank, f["case"]) for rank, part in self.parts.items() for f in part.finding)
+
+    @cached_property
     def findings(self) -> list[Finding]:
         arm, trial, found = self.start["arm"], self.start["trial"], []
         for rank, part in sorted(self.parts.items()):
             copy_broken = any("copy-broken" in record["kinds"] for record in part.finding)
             for record in part.finding:
+                if self._peer_failed_in(rank, record["case"]):
+                    continue
                 kinds = [kind for kind in record["kinds"] if kind in KINDS] or ["unexplained"]
                 found.append(
                     Finding(
@@ -55,7 +89,7 @@ class LaunchView:
                         tuple(record.get("parts", ())),
                     )
                 )
-            if summary := self._verdict_mismatch(part.verdict):
+            if not self._peer_failed_in(rank, "verdict") and (summary := self._verdict_mismatch(part.verdict)):
                 kinds = ["copy-broken"] * copy_broken + ["verdict-mismatch"]
                 found.append(Finding(arm, trial, rank, "verdict", tuple(kinds), summary))
         return found
@@ -76,7 +110,9 @@ class LaunchView:
     @property
     def says_wrong(self) -> bool:
         """Any one of a rank's records is enough, so that losing the others cannot hide a wrong result."""
-        return bool(self.findings) or any(
+        if self.findings or self._failed:
+            return bool(self.findings or self.wrong)
+        return any(
             (part.end and part.end.get("wrong")) or (part.verdict and part.verdict["sent"])
             for part in self.parts.values()
         )
@@ -94,7 +130,8 @@ class LaunchView:
 
     @cached_property
     def wrong(self) -> int:
-        return to_mask((span for end in self.ends.values() for span in end.get("wrong", ())), self.size)
+        masks = (to_mask(end.get("wrong", ()), self.size) & ~self._void(rank) for rank, end in self.ends.items())
+        return reduce(or_, masks, 0)
 
     @cached_property
     def passed(self) -> int:
@@ -108,9 +145,7 @@ class LaunchView:
         gaps = []
         for rank, end in self.ends.items():
             part = self.parts[rank]
-            reasons = [*end.get("unsupported", {}).values(), *end.get("skipped", {}).values()]
-            spans = [*end["pass"], *end.get("wrong", ()), *(span for spans in reasons for span in spans)]
-            if self.start["attempt"] == 0 and to_mask(spans, self.size) != (1 << self.size) - 1:
+            if self.start["attempt"] == 0 and self._recorded(end) != (1 << self.size) - 1:
                 gaps.append(f"rank {rank} did not record every case")
             if part.verdict is None or part.software is None:
                 gaps.append(f"rank {rank}'s records are incomplete")
@@ -125,8 +160,10 @@ class LaunchView:
         message = next(
             filter(None, (end.get("message") for end in (first, *ends.values()) if end["outcome"] == self.outcome)), ""
         )
-        arm, trial = self.start["arm"], self.start["trial"]
-        return Break(arm, trial, self.outcome, first.get("phase", ""), first.get("case"), tuple(origin), message, ends)
+        logged = "".join(self.parts[origin[0]].logs.values())
+        reason = message if self.outcome == "hang" else failure_reason(message, logged)
+        where = (self.start["arm"], self.start["trial"], self.outcome, first.get("phase", ""), first.get("case"))
+        return Break(*where, tuple(origin), message, ends, reason)
 
 
 def _readable(case: str) -> str:
@@ -178,7 +215,7 @@ def launch_views(evidence: Evidence, problems: list[str]) -> list[LaunchView]:
         if start["role"] in ("trial", "orphan"):
             parts = {rank: _without_extras(part) for rank, part in parts.items()}
         members = from_mask(to_mask(start["members"], plan.nproc))
-        views.append(view := LaunchView(name, start, members, parts, len(start.get("cases", plan.cases))))
+        views.append(view := LaunchView(name, start, members, parts, start.get("cases", plan.cases)))
         if start["role"] == "control" and view.outcome == "finished":
             problems += [f"the control: {gap}" for gap in view.gaps()[:1]]
     return views

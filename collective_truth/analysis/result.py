@@ -2,7 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,8 @@ class Break:
     message: str
     ranks: dict[int, Record]
     """Each unfinished rank's end record, with its Python stack."""
+    reason: str = ""
+    """The most telling part of the message, or of what the library logged."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,12 @@ class Trial:
     """Launches cut off by the end of a session, which prove nothing."""
     observed: Observed = field(default_factory=Observed)
     software: list[Record] = field(default_factory=list)
+    discounted: int = 0
+    """Wrong outputs of calls in which a peer failed."""
+
+    @property
+    def kernel_used(self) -> bool:
+        return any(record.get("kernel") for record in self.software)
 
 
 @dataclass
@@ -114,6 +123,11 @@ class ArmResult:
         counts = Counter(trial.outcome for trial in self.trials)
         counts["missing"] += self.planned - len(self.trials)
         return counts
+
+    @cached_property
+    def checked(self) -> int:
+        """The cases that any of its trials checked."""
+        return reduce(or_, (trial.passed | trial.wrong for trial in self.trials), 0)
 
     @property
     def ran(self) -> int:
@@ -200,9 +214,8 @@ class Result:
 
     @property
     def bound(self) -> float | None:
-        """As for an arm, over all of them."""
-        wrong, passed = (sum(arm.counts[outcome] for arm in self.arms) for outcome in ("wrong", "pass"))
-        return upper_bound(wrong, wrong + passed)
+        """The weakest of the arms' bounds. They cannot be pooled: a fault may need one arm's settings."""
+        return max((arm.bound for arm in self.arms if arm.bound is not None), default=None)
 
     @property
     def exit_code(self) -> int:

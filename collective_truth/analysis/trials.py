@@ -1,12 +1,14 @@
 """A trial's outcome, from its launches."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from collective_truth.analysis.launches import LaunchView
-from collective_truth.analysis.result import Trial
+from collective_truth.analysis.result import Break, Trial
 from collective_truth.backends import Backend
 from collective_truth.backends.observed import Observed
+from collective_truth.evidence.spans import from_mask
 from collective_truth.plan.model import Plan
 
 
@@ -16,6 +18,7 @@ def judge_trial(plan: Plan, arm: str, number: int, launches: Sequence[LaunchView
     for launch in launches:
         trial.findings += launch.findings
         trial.firings += launch.firings
+        trial.discounted += launch.discounted
         if launch.outcome == "abandoned" or len(launch.members) != plan.nproc:
             trial.abandoned += 1
             trial.wrong |= launch.wrong
@@ -41,6 +44,23 @@ def judge_trial(plan: Plan, arm: str, number: int, launches: Sequence[LaunchView
     elif whole:
         trial.outcome = "pass" if trial.nbytes > 0 and trial.passed else "empty"
     return trial
+
+
+def disbelieve_refusals(plan: Plan, trials: Sequence[Trial]) -> None:
+    """A case that an arm checked in one trial is supported, so its refusal in another is an error."""
+    checked: dict[str, int] = defaultdict(int)
+    for trial in trials:
+        checked[trial.arm] |= trial.passed | trial.wrong
+    for trial in trials:
+        for reason, refused in trial.unsupported.items():
+            for number in from_mask(refused & checked[trial.arm])[:1]:
+                message, everyone = f"it was refused ({reason}), but checked in another trial", tuple(range(plan.nproc))
+                trial.breaks.append(
+                    Break(trial.arm, trial.number, "error", "case", plan.cases[number], everyone, message, {}, message)
+                )
+                trial.outcome = "error" if trial.outcome in ("pass", "empty") else trial.outcome
+        masks = {reason: refused & ~checked[trial.arm] for reason, refused in trial.unsupported.items()}
+        trial.unsupported = {reason: mask for reason, mask in masks.items() if mask}
 
 
 def _add(trial: Trial, launch: LaunchView) -> None:

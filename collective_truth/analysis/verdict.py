@@ -10,7 +10,7 @@ from collective_truth.analysis.launches import LaunchView, launch_views
 from collective_truth.analysis.result import ArmResult, Result, Trial
 from collective_truth.analysis.script import describe_script, script_trials
 from collective_truth.analysis.suspects import find_suspects
-from collective_truth.analysis.trials import judge_trial, observe
+from collective_truth.analysis.trials import disbelieve_refusals, judge_trial, observe
 from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, read_runs
@@ -48,11 +48,15 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
         trials.append(trial := judge_trial(plan, arm, number, views, problems))
         if read_logs:
             trial.observed = observe(backend, trial, views)
+    disbelieve_refusals(plan, trials)
 
     result = assemble(evidence, trials, problems)
     result.controls = judge_controls(by_role["control"], plan.nproc)
     result.suspects = find_suspects(result.findings, by_role["stage"], result.nodes, plan.nproc)
-    result.doubts += control_doubts(result.controls)
+    # The first release had no control for the kernel.
+    kernel_owed = evidence.header["version"] != "0.1.0" and any(trial.kernel_used for trial in result.trials)
+    result.doubts += control_doubts(result.controls, kernel_owed)
+    result.doubts += _lost_trust(result)
     result.doubts += _hollow(result)
     result.doubts += _unproven(result, backend) if read_logs else []
     return result
@@ -131,6 +135,13 @@ def _hollow(result: Result) -> Iterator[str]:
         yield "an injected fault fired, and changed no result"
 
 
+def _lost_trust(result: Result) -> list[str]:
+    """What a kernel passed before it was caught out cannot be relied on."""
+    software = [record for trial in result.trials for record in trial.software if record.get("kernel")]
+    reasons = dict.fromkeys(record["kernel_distrust"] for record in software if "kernel_distrust" in record)
+    return [f"the kernel lost our trust after it had been used: {reason}" for reason in reasons]
+
+
 def _unproven(result: Result, backend: Backend) -> list[str]:
     return [
         f"arm {arm.name}: the log does not show that {backend.title} ran"
@@ -147,6 +158,8 @@ def _history_notes(evidence: Evidence, result: Result) -> Iterator[str]:
     for entry in evidence.entries("stopped"):
         if entry["lost"] and entry["reason"] != result.stopped:
             yield f"Before it was resumed, the run {entry['reason']}."
+    if discounted := sum(trial.discounted for trial in result.trials):
+        yield f"{discounted} wrong outputs do not count as corruption, because a peer failed in the same call."
     if continued := sum(trial.starts > 1 for trial in result.trials):
         yield f"After a case broke, {continued} trials went on from the next case in new processes."
     for collective in dict.fromkeys(entry["collective"] for entry in evidence.entries("gave-up")):

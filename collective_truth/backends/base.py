@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from collective_truth.backends.log_text import split_last_error
 from collective_truth.backends.observed import Observed
+from collective_truth.plan.model import Arm
 
 # torch's own refusals, the same under every backend.
 _TORCH_REFUSALS = (r"does not support.* ?on complex tensors", r"Backend \S+ does not support")
@@ -51,6 +52,9 @@ class Backend:
     safe_switches: tuple[Mapping[str, str], ...] = ()
     """Settings that cost only speed, which `doctor` may suggest."""
     caveat: str | None = None
+
+    def as_they_start(self, arms: tuple[Arm, ...]) -> tuple[Arm, ...]:
+        return arms if self.can_start_eagerly else tuple(replace(arm, init="lazy") for arm in arms)
 
     def is_refusal(self, message: str) -> bool:
         return any(re.search(pattern, message) for pattern in self.refusals + _TORCH_REFUSALS)

@@ -33,7 +33,7 @@ def small_cases(events: Events) -> list[float]:
 
         return call
 
-    checker = Live(dist.group.WORLD, None, {}, 60).checker
+    checker = Live(dist.group.WORLD, None, {}, 60).start()
     for name in FUNCTIONS:
         setattr(checker.functions, name, timed(getattr(checker.functions, name)))
     cases = [*suite_cases("upstream", dist.get_world_size()), *suite_cases("quick", dist.get_world_size())]

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from collective_truth.cli import bundle, compare, figures, inspect, narrow, run, selftest, upstream
-from collective_truth.cli.options import add_command
+from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
 COMMANDS = (
@@ -25,7 +25,7 @@ COMMANDS = (
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in COMMANDS:
-    add_command(app, command.__name__, command)
+    app.command()(guarded(command))
 app.add_typer(upstream.app, name="upstream")
 
 

@@ -1,13 +1,9 @@
-"""Options that several commands share, and how every command is parsed."""
+"""Options that several commands share."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
-
-from collective_truth.cli.failures import guarded
 
 
 def option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -34,23 +30,8 @@ Timeout = Annotated[float | None, option(help="Seconds allowed for each step of 
 Out = Annotated[Path | None, option(help="The run folder. Default: a new one under runs/.")]
 ReportFormat = Annotated[str, typer.Option("--format", help="text, json, markdown, html or junit.")]
 TextOrJson = Annotated[str, typer.Option("--format", help="text or json.")]
-Trust = Annotated[bool, option("--trust", help="Allow the variables and imports in DIR that can run code.")]
+Trust = Annotated[bool, option("--trust", help="Allow the variables and imports in a run folder that can run code.")]
 
 
 def one(name: str | None) -> tuple[str, ...]:
     return (name,) if name else ()
-
-
-class _StrictCommand(TyperCommand):
-    """Refuses a second value for an option that takes one, where click would keep only the last."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(args=list(args))
-        for each in given:
-            if isinstance(each, TyperOption) and not (each.multiple or each.is_flag) and given.count(each) > 1:
-                ctx.fail(f"{each.opts[0]} takes one value, and was given more than once")
-        return super().parse_args(ctx, args)
-
-
-def add_command(app: typer.Typer, name: str, command: Callable[..., int | None]) -> None:
-    app.command(name, cls=_StrictCommand)(guarded(command))

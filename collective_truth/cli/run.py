@@ -57,6 +57,7 @@ def run(
     unsafe: Annotated[bool, option("--unsafe", help="Also run arms that may corrupt data by design.")] = False,
     out: options.Out = None,
     resume: Annotated[bool, option("--resume", help="Finish the run in --out.")] = False,
+    trust: options.Trust = False,
     dry_run: Annotated[bool, option("--dry-run", help="Show what would run.")] = False,
     format: options.ReportFormat = "text",
 ) -> None:
@@ -92,7 +93,7 @@ def run(
     from collective_truth.launch.running import Job
 
     show, place = printer(format), outer_place()
-    job = Job(request, out, resume, for_terminal(), repeatable(sys.argv[1:]))
+    job = Job(request, out, resume, for_terminal(), repeatable(sys.argv[1:]), trust)
     if place and nproc not in (None, place.world, place.local_ranks):
         raise UsageError(f"--nproc is {nproc}, but the launcher started {place.world} ranks. Leave --nproc out")
     if dry_run:

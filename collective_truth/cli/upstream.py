@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from collective_truth.cli import options
-from collective_truth.cli.options import add_command, one, option
+from collective_truth.cli.failures import guarded
+from collective_truth.cli.options import one, option
 from collective_truth.cli.run import printer, repeatable
 from collective_truth.errors import UsageError, require_known
 
@@ -140,4 +141,4 @@ def audit(
 app = typer.Typer(no_args_is_help=True, help="Keep somebody else's checking script, run it unmodified, and audit it.")
 
 for word, command in {"add": add, "fetch": fetch, "list": list_scripts, "run": run, "audit": audit}.items():
-    add_command(app, word, command)  # type: ignore[arg-type]
+    app.command(word)(guarded(command))  # type: ignore[arg-type]

@@ -58,16 +58,21 @@ def host_fingerprint(root: Path = Path("/")) -> dict[str, str]:
     }
 
 
-@cache
 def library_hash(path: str) -> str:
-    """The file's SHA-256. These libraries run to hundreds of megabytes, so ask once per run, not once per trial."""
-    digest = hashlib.sha256()
+    """The file's SHA-256. These libraries run to hundreds of megabytes, so it is remembered until the file changes."""
     try:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        status = os.stat(path)
+        return _sha256(path, status.st_ino, status.st_ctime_ns, status.st_size)
     except OSError as error:
         return unreadable(os.path.basename(path), error)
+
+
+@cache
+def _sha256(path: str, *version: int) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
     return digest.hexdigest()
 
 

@@ -4,12 +4,17 @@ import fcntl
 import json
 import os
 import secrets
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from collective_truth.errors import UsageError
+from collective_truth.evidence.inherited import repeatable_settings
+from collective_truth.evidence.origin import origin_of
 from collective_truth.evidence.portable import Portable
+from collective_truth.evidence.withheld import Secrets, without_secrets
 from collective_truth.plan.model import Plan
 from collective_truth.version import __version__
 
@@ -33,9 +38,16 @@ def default_folder(name: str) -> Path:
     return Path("runs", f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
-def new_header(plan: Plan, **more: Any) -> Record:
+def new_header(plan: Plan, command: Sequence[str] | None = None, **more: Any) -> Record:
+    secrets_in_it = Secrets.around(plan.arms, ())
     identity = {"format": FORMAT, "run": secrets.token_hex(8), "version": __version__, "started": now()}
-    return {**identity, **more, "plan": plan.to_json()}
+    return {
+        **identity,
+        "command": command and list(map(secrets_in_it.in_settings, command)),
+        **more,
+        "origin": origin_of(plan, repeatable_settings(os.environ)),
+        "plan": replace(plan, arms=without_secrets(plan.arms)).to_json(),
+    }
 
 
 def require_unused(folder: Path) -> None:
@@ -120,8 +132,9 @@ class Appender:
         return self.write(to_line({"type": kind, **fields}))
 
     def log(self, launch: str, stream: str, text: str) -> str:
-        """`text` is whole lines."""
-        return self.write(LOG_HEADING.format(launch=launch, stream=stream) + text)
+        """`text` is whole lines. One that reads like our heading gets another space, so that it no longer does."""
+        defused = text.replace("#### collective-truth ", "####  collective-truth ")
+        return self.write(LOG_HEADING.format(launch=launch, stream=stream) + defused)
 
     def close(self) -> None:
         self._file.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 from collective_truth.backends import BACKENDS
 from collective_truth.backends.base import Backend
 from collective_truth.evidence.probe import fields, is_unknown, read
+from collective_truth.evidence.withheld import WITHHELD, recorded_value
 
 _LOADER_AND_TORCH = re.compile(
     r"LD_(PRELOAD|LIBRARY_PATH)|TORCH_DISTRIBUTED_DEBUG"
@@ -22,23 +23,21 @@ _SETTING_UNDER_SHARED_PREFIX = re.compile(
 )
 # torchrun sets this where the user has not, and the harness then sets its own.
 _OVERRIDDEN = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_SECRET = re.compile(r"TOKEN|SECRET|PASS(W|PHRASE|$|_)|PWD|CRED|AUTH|COOKIE|PRIVATE|LICENSE|(?<!_P)KEY", re.IGNORECASE)
 # That these are set matters; their values name a machine.
 _NAMES_A_MACHINE = re.compile(r"_(COMM_ID|HOSTID|HOST|ADDR|IP|URL)$")
 _IDENTIFIER = re.compile(
     r"(?<=GPU-|MIG-)[0-9a-f][0-9a-f-]{7,}"  # a device's UUID
     r"|(?<![\w./-])\d{1,3}(\.\d{1,3}){3}(?![\w.])"  # IPv4, but no version number in a path
-    r"|(?<![\w:/.-])[0-9a-f]{4}(:[0-9a-f]{1,4}){0,6}(::|(:[0-9a-f]{1,4}){7})[0-9a-f:]*"  # IPv6
-    r"|(?<=://)[^/\s]+",  # a URL's host, and any password before it
+    r"|(?<![\w:/.-])[0-9a-f]{4}(:[0-9a-f]{1,4}){0,6}(::|(:[0-9a-f]{1,4}){7})[0-9a-f:]*",  # IPv6
     re.IGNORECASE,
 )
-_WITHHELD = "<withheld>"
+_OF_THE_MACHINE = re.compile(r"(VISIBLE_DEVICES|DEVICE_ORDINAL|LD_LIBRARY_PATH|_VERSION|_IFNAME|_HCA)$")
+LIBRARY_PREFIXES = tuple({prefix for row in BACKENDS.values() for prefix in row.prefixes})
 
 
 def inherited_settings(backend: Backend) -> dict[str, str]:
     """Keyed `env.NAME` and `conf.<file>.NAME`. Never the whole environment: reports get pasted in public."""
-    prefixes = tuple({prefix for row in (backend, *BACKENDS.values()) for prefix in row.prefixes})
-    settings = _allowed("env", os.environ, prefixes)
+    settings = _allowed("env", os.environ)
     for written in backend.conf_files:
         path = os.path.expanduser(os.path.expandvars(written))
         if not os.path.isfile(path) or not os.path.getsize(path):
@@ -46,19 +45,30 @@ def inherited_settings(backend: Backend) -> dict[str, str]:
         text = read(Path(path))
         if is_unknown(text):
             settings[f"conf.{written}"] = text
-        settings.update(_allowed(f"conf.{written}", fields(text, "="), prefixes))
+        settings.update(_allowed(f"conf.{written}", fields(text, "=")))
     return settings
 
 
-def _allowed(origin: str, variables: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
+def repeatable_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    """The library's settings, less those that only describe one machine."""
     return {
-        f"{origin}.{name}": _WITHHELD if _NAMES_A_MACHINE.search(name) else _IDENTIFIER.sub(_WITHHELD, value)
-        for name, value in sorted(variables.items())
-        if _is_setting(name, prefixes) and not _SECRET.search(name) and name != _OVERRIDDEN
+        name: value
+        for name, value in variables.items()
+        if _is_setting(name)
+        and not (_OF_THE_MACHINE.search(name) or _NAMES_A_MACHINE.search(name))
+        and (value == WITHHELD or WITHHELD not in value)
     }
 
 
-def _is_setting(name: str, prefixes: tuple[str, ...]) -> bool:
+def _allowed(origin: str, variables: Mapping[str, str]) -> dict[str, str]:
+    settings = {name: recorded_value(name, value) for name, value in sorted(variables.items()) if _is_setting(name)}
+    return {
+        f"{origin}.{name}": WITHHELD if _NAMES_A_MACHINE.search(name) else _IDENTIFIER.sub(WITHHELD, value)
+        for name, value in settings.items()
+    }
+
+
+def _is_setting(name: str) -> bool:
     if name.startswith(_SHARED_PREFIXES):
         return bool(_SETTING_UNDER_SHARED_PREFIX.fullmatch(name))
-    return name.startswith(prefixes) or bool(_LOADER_AND_TORCH.fullmatch(name))
+    return name != _OVERRIDDEN and (name.startswith(LIBRARY_PREFIXES) or bool(_LOADER_AND_TORCH.fullmatch(name)))

@@ -6,7 +6,7 @@ that is also an ordinary word of the evidence is replaced only where its surroun
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from collective_truth.backends.log_text import FRAME
 from collective_truth.evidence.addresses import replace_addresses
@@ -35,12 +35,16 @@ _ESCAPE = re.compile(r"(?:\\[nt]|\x1b\[[\d;]*m)$")
 
 class Names:
     def __init__(
-        self, names: Iterable[tuple[str, str]], homes: Collection[str] = (), vocabulary: Collection[str] = ()
+        self,
+        names: Iterable[tuple[str, str]],
+        homes: Collection[str] = (),
+        vocabulary: Collection[str] = (),
+        without_secrets: Callable[[str], str] = str,
     ) -> None:
         """`names` are (kind, name), where the kind is host, user, or `name` for one to hide come what may."""
         self.aliases: dict[str, dict[str, str]] = defaultdict(dict)
         """Kind -> original -> alias."""
-        self._vocabulary = vocabulary
+        self._vocabulary, self._without_secrets = vocabulary, without_secrets
         self._meanings: dict[str, dict[str, str]] = defaultdict(dict)
         for kind, name in names:
             alias = self._meanings[name].get(kind) or self._alias(kind, name)
@@ -51,7 +55,7 @@ class Names:
         self._homes = re.compile(rf"(?<![\w.>])(?:{_any_of(homes)})(?![\w-]|\.\w)")
 
     def __call__(self, text: str) -> str:
-        text = self._homes.sub("<home>", text)
+        text = self._homes.sub("<home>", self._without_secrets(text))
         text = HOME.sub(lambda match: f"<home-of-{self._alias('user', match[1])}>", text)
         text = replace_addresses(text, lambda kind, address: f"<{self._alias(kind, address)}>")
         return self._names.sub(self._replace, text)

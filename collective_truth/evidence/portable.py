@@ -8,10 +8,10 @@ from pathlib import Path
 
 
 class Portable:
-    def __init__(self, scratch: str | None = None) -> None:
+    def __init__(self, scratch: str | None = None, cwd: str | None = None) -> None:
         places = {
             "<scratch>": scratch,
-            "<cwd>": os.getcwd(),
+            "<cwd>": cwd or os.getcwd(),
             "<home>": os.path.expanduser("~"),
             "<python>": sys.prefix,
             "<base-python>": sys.base_prefix,

@@ -13,13 +13,14 @@ from collective_truth.backends.log_text import FRAME
 from collective_truth.evidence.folder import HEADER, LOG_HEADING, to_line
 from collective_truth.evidence.names import HOME, Names
 from collective_truth.evidence.probe import is_unknown
+from collective_truth.evidence.withheld import WITHHELD, Secrets, is_recordable
 
 # Fields that hold only the harness's own words, case ids, numbers and digests.
 _VERBATIM = re.compile(
     r"type|run|version|started|time|launch|role|outcome|phase|cases?|collective|kinds|got|expected|digest|md5|sha256"
     r"|backend|device|cold|suite|init|device_order|library|flaggems|sees"
 )
-_KEYED_BY_TEXT = ("libraries", "unsupported", "skipped", "trials")
+_KEYED_BY_TEXT = ("libraries", "unsupported", "skipped", "trials", "files")
 _KEYED_BY_VARIABLE = ("env", "variables", "fingerprint")
 _FINGERPRINT_TEXT = re.compile(r"host\.name|(env|conf)\..*|.*\.path")
 _HOLDS = {
@@ -35,10 +36,12 @@ class Redactor:
         """Learns the names from `files`, and from the machine and account that it runs on."""
         hosts: list[str] = []
         fixed: set[str] = set()
+        variables: set[tuple[str, str]] = set()
         for name, content in files:
             for record in _records(name, content):
                 hosts += (node.partition("#")[0] for node in _node_names(record))
                 fixed.update(_fixed_texts(record))
+                variables.update(_variables(record))
         hosts = list(dict.fromkeys([*hosts, platform.node()]))
         users, short_hosts = _own_accounts(), tuple(host.partition(".")[0] for host in hosts if host)
         for _, content in files:
@@ -52,6 +55,7 @@ class Redactor:
             [(kind, name) for kind, name in (*names, *(("name", word) for word in hide)) if name],
             homes={"/root", os.path.expanduser("~").rstrip("/")} - {"~"},
             vocabulary={word for text in fixed for word in (text, *re.findall(r"\w+", text))},
+            without_secrets=Secrets(variables).in_settings,  # the first release recorded them
         )
 
     def file(self, name: str, content: bytes) -> bytes:
@@ -82,6 +86,8 @@ class Redactor:
             return [self._value(item, field, parent) for item in value]
         if not isinstance(value, str) or _is_verbatim(value, field, parent):
             return value
+        if _is_variable(field, parent) and not is_recordable(field.rpartition(".")[2], value):
+            return WITHHELD
         if (parent, field) == ("nodes", "name"):
             host, mark, node = value.partition("#")
             return self.names.exactly("host", host) + mark + self.names(node)
@@ -95,6 +101,21 @@ def _is_verbatim(value: str, field: str, parent: str) -> bool:
     if parent in _KEYED_BY_VARIABLE:
         return field.endswith("VERSION") and bool(re.fullmatch(r"[\d.]+", value))
     return bool(_VERBATIM.fullmatch(field))
+
+
+def _is_variable(field: str, parent: str) -> bool:
+    return parent in ("env", "variables") or (parent == "fingerprint" and field.startswith(("env.", "conf.")))
+
+
+def _variables(value: Any, field: str = "", parent: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _variables(item, key, field)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _variables(item, field, parent)
+    elif isinstance(value, str) and _is_variable(field, parent):
+        yield field.rpartition(".")[2], value
 
 
 def _fixed_texts(value: Any, field: str = "", parent: str = "") -> Iterator[str]:

@@ -42,6 +42,7 @@ RECORDS: dict[str, Any] = {
         "overrides?": _TEXTS,
         "idle_overrides?": _TEXTS,
         "flaggems?": str,
+        "kernel_distrust?": str,
         "library?": str,
         "channels?": int,
         # Of an upstream script's process.
@@ -96,6 +97,7 @@ HEADER = {
     "version": str,
     "started": str,
     "script?": SCRIPT,
+    "origin?": {"folder": int, "files": {str: _MAYBE_TEXT}, "exported": [str]},
     "plan": {
         "name": str,
         "backend": str,
@@ -111,6 +113,8 @@ HEADER = {
         "locate": bool,
         "required": [str],
         "rotate": bool,
+        "first_call?": int,
+        "start_timeout?": _MAYBE_NUMBER,
         "arms": [
             {
                 "name": str,

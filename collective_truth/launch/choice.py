@@ -5,7 +5,7 @@ import runpy
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from collective_truth.launch.cluster import Cluster
 from collective_truth.launch.processes import Pool
 from collective_truth.launch.survey import survey
 from collective_truth.launch.wire import Message
-from collective_truth.plan.model import DEFAULT_TIMEOUT
+from collective_truth.plan.model import DEFAULT_TIMEOUT, Plan
 from collective_truth.plan.request import Request
 
 
@@ -38,12 +38,17 @@ def candidates(request: Request) -> list[str]:
     return built
 
 
+def plan_for(request: Request, backend: str, device: str, world: int) -> Plan:
+    plan = request.resolve(backend, device, world)
+    return replace(plan, arms=backend_for(backend).as_they_start(plan.arms))
+
+
 def _first_that_starts(request: Request, ask: Callable[[Message], list[Message]]) -> tuple[str, list[Message]]:
     refusals = []
     for name in candidates(request):
         question = {"do": "survey", "backend": name, "device": request.device, "imports": request.imports}
         cold = "exec" if request.cold == "exec" else None
-        answers = ask({**question, "cold": cold, "timeout": request.timeout or DEFAULT_TIMEOUT})
+        answers = ask({**question, "cold": cold, "unset": request.unset, "timeout": request.timeout or DEFAULT_TIMEOUT})
         refused = [(rank, answer["refusal"]) for rank, answer in enumerate(answers) if "refusal" in answer]
         if not refused:
             return name, answers
@@ -61,6 +66,9 @@ class _Alone:
 
     def stalled(self) -> None:
         return None
+
+    def are_running(self) -> bool:
+        return True
 
 
 def survey_here(request: Request, fingerprint: bool = False) -> tuple[str, Message]:

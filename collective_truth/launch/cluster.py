@@ -12,10 +12,13 @@ from multiprocessing.connection import Connection, wait
 from typing import cast
 
 from collective_truth.errors import Interrupted, UsageError
+from collective_truth.launch.lifetime import Stopwatch
 from collective_truth.launch.wire import Message, over_tcp, receive, send
 
 EXIT_INCOMPLETE = 3
 JOIN_SECONDS = 600
+HEARTBEAT_SECONDS = 0.2
+"""Supervisors count time towards a hang only while they hear from the conductor."""
 _HELLO_BYTES = 1 << 16
 
 
@@ -104,10 +107,13 @@ class Cluster:
         waiting = {self.members[rank].connection: rank for rank in messages}
         for connection, rank in waiting.items():
             send(connection, messages[rank])
-        deadline = None
+        since_first_answer, last_beat = None, time.monotonic()
         while waiting:
-            ready = wait(list(waiting), None if deadline is None else max(0.0, deadline - time.monotonic()))
-            if not ready:
+            ready = wait(list(waiting), HEARTBEAT_SECONDS)
+            if time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
+                last_beat = time.monotonic()
+                self.tell(list(waiting.values()), {"do": "beat"})
+            if since_first_answer and patience and since_first_answer.read() > patience and not ready:
                 raise self._lost(sorted(waiting.values()), "no answer")
             for connection in cast(list[Connection], ready):
                 rank, answer = waiting[connection], receive(connection)
@@ -125,8 +131,7 @@ class Cluster:
                     raise Interrupted(answer["leaving"])
                 if "stalled" not in answer:
                     del waiting[connection]
-                if deadline is None and patience is not None:
-                    deadline = time.monotonic() + patience
+                since_first_answer = since_first_answer or Stopwatch()
 
     def _lost(self, ranks: list[int], how: str) -> Interrupted:
         here, nodes = self.members[0].node_name, dict.fromkeys(self.members[rank].node_name for rank in ranks)

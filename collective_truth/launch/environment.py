@@ -21,9 +21,9 @@ def base_environment() -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
     }
     env.pop("KINETO_USE_DAEMON", None)  # it opens the device during the import too
-    if "-packages" not in package_parent and package_parent not in env.get("PYTHONPATH", "").split(os.pathsep):
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), package_parent]))
-    return env
+    # An empty entry, as `PYTHONPATH=$PYTHONPATH:x` leaves, would mean the working folder.
+    path = [*env.get("PYTHONPATH", "").split(os.pathsep), "" if "-packages" in package_parent else package_parent]
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, dict.fromkeys(path)))}
 
 
 def inherited_environment(backend: Backend) -> dict[str, str]:

@@ -7,20 +7,22 @@ from collective_truth.analysis.result import Result
 from collective_truth.analysis.suspects import likeliest_link
 from collective_truth.evidence.spans import from_mask
 from collective_truth.launch.session import Launch, Session
-from collective_truth.plan.cases import PLAIN_GATHER, control_case, parse_case
+from collective_truth.plan.cases import PLAIN_GATHER, controls, parse_case
 
 MAX_PAIR_ROUNDS = 16
 
 
-def run_control(session: Session, result: Result) -> None:
-    """One launch, whatever the number of ranks: each has a bit flipped in its output, and must notice."""
+def run_controls(session: Session, result: Result) -> None:
+    """Every rank has a bit flipped in its output at once, and must notice."""
     trials = [trial for arm in result.arms for trial in arm.trials if trial.passed | trial.wrong]
     if not trials:
         return  # nothing worked, so the run is inconclusive as it is
     # Settings and a call that are known to work here, so that a miss is the checker's and not the library's.
-    model = next((trial for trial in trials if trial.outcome == "pass"), trials[0])
-    case = control_case(parse_case(session.plan.cases[number]) for number in from_mask(model.passed))
-    session.launch([Launch("control", model.arm, 0, session.everyone, [0], ["first-call@all"], cases=[case.id])])
+    model = min(trials, key=lambda trial: (trial.outcome != "pass", not trial.kernel_used))
+    worked = (parse_case(session.plan.cases[number]) for number in from_mask(model.passed))
+    for case, fault in controls(worked, any(trial.kernel_used for trial in trials)):
+        if all(control.case != case.id for control in result.controls):
+            session.launch([Launch("control", model.arm, 0, session.everyone, [0], [fault], cases=[case.id])])
 
 
 def run_stages(session: Session, result: Result) -> None:

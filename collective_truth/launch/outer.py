@@ -13,6 +13,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from collective_truth.errors import UsageError
 from collective_truth.launch.cluster import EXIT_INCOMPLETE, JOIN_SECONDS, Cluster, Hub, Member
 from collective_truth.launch.stores import file_store, tcp_store
@@ -28,14 +30,31 @@ if TYPE_CHECKING:
 def outer_place() -> Place | None:
     """None where no launcher has made this process one rank of several."""
     env = os.environ
+    by_torchrun = "TORCHELASTIC_RUN_ID" in env
+    if not by_torchrun and _in_slurm_shell():
+        return None
     if all(name in env for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")):
-        return Place.under_torchrun()
+        # Enroot sets all of these in a plain shell, for a world of one that nobody asked for.
+        return Place.under_torchrun() if by_torchrun or int(env["WORLD_SIZE"]) > 1 else None
     # A batch script has SLURM_PROCID too, but no step.
     if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         world, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
         rank, local_rank, node = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
         return Place(rank, world, local_rank, -(-world // nodes), node)
     return None
+
+
+def _in_slurm_shell() -> bool:
+    """`srun --pty bash` gives the shell a step's variables, though no other task will run what is typed there."""
+    env = os.environ
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID", "0") != "0":
+        return False
+    try:
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        # A step started from that shell inherits the port, but has no terminal.
+        return task.pid != os.getpid() and task.terminal() is not None
+    except (KeyError, ValueError, psutil.Error):
+        return True
 
 
 def _name_slurm_master() -> None:

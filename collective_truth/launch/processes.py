@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from collective_truth.launch.lifetime import kill_group, kill_tree
+from collective_truth.launch.lifetime import kill_group, kill_tree, python_running
 from collective_truth.launch.wire import receive, send
 from collective_truth.worker.order import Order
 
@@ -41,7 +40,7 @@ class Interpreter:
         self._startup_output = tempfile.TemporaryFile()  # noqa: SIM115  (closed in close)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "collective_truth.worker", recipe.cold, str(theirs.fileno()), str(os.getpid())],
+                [*python_running("collective_truth.worker"), recipe.cold, str(theirs.fileno()), str(os.getpid())],
                 env=recipe.env,
                 stdin=subprocess.DEVNULL,
                 stdout=self._startup_output,

@@ -10,6 +10,7 @@ from collective_truth.evidence.fingerprint import library_hash
 from collective_truth.evidence.folder import RANKS, Appender, rank_file
 from collective_truth.evidence.portable import Portable
 from collective_truth.evidence.spans import to_spans
+from collective_truth.evidence.withheld import Secrets
 from collective_truth.launch.watchdog import Ending
 
 
@@ -55,12 +56,14 @@ class LaunchRecorder:
         numbers: Sequence[int],
         cases: Sequence[str],
         hashes: bool,
+        secrets: Secrets,
         role: str = "trial",
     ) -> None:
         """`numbers` are the places of `cases` in the plan. Only one rank on a node `hashes` the libraries."""
         self._files, self._launch, self._numbers, self._cases, self._hashes = files, launch, numbers, cases, hashes
         # Should its start record be lost, a control's planted damage must not pass for a trial's.
         self._label = {"launch": launch} if role == "trial" else {"launch": launch, "role": role}
+        self._secrets = secrets
         self._started = time.monotonic()
         self._position: int | None = None
         self._phase = "start"
@@ -93,13 +96,22 @@ class LaunchRecorder:
     def _done(self, case: str, word: str, nbytes: int, detail: str | None) -> None:
         assert self._position is not None
         checked = word in ("pass", "wrong")
-        self._outcomes[word, "" if checked else detail or ""].append(self._numbers[self._position])
+        self._outcomes[word, "" if checked else self._secrets(detail or "")].append(self._numbers[self._position])
         self._bytes += nbytes
         if checked and detail:
             self._files.record("digest", launch=self._launch, case=case, digest=detail)
 
+    def skip(self, numbers: Sequence[int], reason: str) -> None:
+        if numbers:
+            self._outcomes["skipped", reason] += numbers
+
+    @property
+    def checked(self) -> list[list[int]]:
+        return to_spans(sorted(number for word in ("pass", "wrong") for number in self._outcomes.get((word, ""), ())))
+
     def finish(self, ending: Ending, logs: dict[str, str]) -> None:
         """The end record comes last, so that whoever sees it has everything else."""
+        logs = {stream: self._secrets(text) for stream, text in logs.items()}
         for stream, text in logs.items():
             if text:
                 self._files.log(self._launch, stream, text)
@@ -110,7 +122,12 @@ class LaunchRecorder:
             else:
                 record.setdefault(word, {})[reason] = to_spans(numbers)
         if ending.outcome != "finished":
-            record |= {"phase": ending.phase, "message": ending.message, "stack": ending.stack, "raised": ending.raised}
+            record |= {
+                "phase": ending.phase,
+                "message": self._secrets(ending.message),
+                "stack": ending.stack,
+                "raised": ending.raised,
+            }
             if ending.position is not None:
                 record["case"] = self._cases[ending.position]
         lines = {stream: text.count("\n") for stream, text in logs.items() if text}

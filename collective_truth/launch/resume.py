@@ -2,17 +2,23 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import HEADER, JOURNAL, RANKS, Record
+from collective_truth.evidence.origin import Origin, with_values_from_environment
 from collective_truth.evidence.portable import Portable
 from collective_truth.evidence.reader import read_header
 from collective_truth.evidence.seal import seal_problems
 from collective_truth.evidence.sources import Folder
+from collective_truth.evidence.withheld import without_secrets
+from collective_truth.launch.consent import require_consent
 from collective_truth.launch.outer import outer_place
-from collective_truth.plan.model import Plan
+from collective_truth.plan.model import Arm, Plan
 from collective_truth.plan.request import Request
 from collective_truth.version import __version__
 
@@ -23,13 +29,7 @@ _SOFTWARE = re.compile(
 )
 
 
-def with_local_paths(plan: Plan) -> Plan:
-    restore = Portable().restore
-    arms = tuple(replace(arm, env={name: restore(value) for name, value in arm.env.items()}) for arm in plan.arms)
-    return replace(plan, arms=arms, imports=tuple(map(restore, plan.imports)))
-
-
-def request_for(plan: Plan) -> Request:
+def request_for(plan: Plan, unset: tuple[str, ...] = ()) -> Request:
     """Enough to find the same stack again."""
     return Request(
         backends=(plan.backend,),
@@ -38,16 +38,24 @@ def request_for(plan: Plan) -> Request:
         imports=plan.imports,
         cold=plan.cold,
         timeout=plan.timeout,
+        start_timeout=plan.start_timeout,
+        unset=unset,
     )
 
 
-def stored_run(folder: Path, request: Request) -> tuple[Record, Plan]:
-    """The folder's header and plan. Whatever `request` says must agree with them."""
+class StoredRun(NamedTuple):
+    header: Record
+    plan: Plan
+    """With this machine's paths, and the values that the header withholds."""
+    unset: tuple[str, ...]
+
+
+def stored_run(folder: Path, request: Request, trusted: bool = False) -> StoredRun:
+    """Whatever `request` says must agree with the folder. What only the folder says may be a stranger's word."""
     if not (folder / HEADER).is_file():
         raise UsageError(f"there is no run to resume in {folder}. If it ended before it began, leave --resume out")
     source = Folder(folder)
     header, plan = read_header(source)
-    plan = with_local_paths(plan)
     if problems := seal_problems(source):
         raise UsageError(f"cannot resume {folder}: {problems[0]}")
     if "script" in header:
@@ -57,24 +65,37 @@ def stored_run(folder: Path, request: Request) -> tuple[Record, Plan]:
         raise UsageError(f"cannot resume {folder}: it has no {JOURNAL}. Rank 0 needs the folder that was rank 0's")
     if header["version"] != __version__:
         raise UsageError(f"cannot resume {folder}: it was started by version {header['version']}, not {__version__}")
-    if changed := _changes(plan, request):
+    origin = Origin(plan, header.get("origin"), folder)
+    plan = origin.with_paths()
+    asked = _asked_arms(plan, request)
+    if changed := _changes(plan, request, asked, origin) + list(map(str, origin.changed)):
         raise UsageError(f"cannot resume {folder}: the plan has changed ({', '.join(changed)})")
-    return {**header, "plan": plan.to_json()}, plan
-
-
-def _changes(plan: Plan, request: Request) -> list[str]:
-    from_file = request.name is not None
-    arms = plan.arms
+    unasked = replace(plan, arms=() if request.arms else plan.arms, imports=() if request.imports else plan.imports)
+    require_consent(unasked, trusted)
     if request.arms:
-        kept = replace(request, repeats=request.repeats or (None if from_file else plan.arms[0].repeats))
-        arms = kept.resolved_arms(plan.nproc)
-    elif request.repeats or request.inject:
-        arms = tuple(replace(a, repeats=request.repeats or a.repeats, inject=request.inject or a.inject) for a in arms)
+        arms = tuple(replace(own, name=arm.name) for arm, own in zip(plan.arms, asked, strict=True))
+        return StoredRun(header, replace(plan, arms=arms), ())
+    whole = with_values_from_environment(plan, "Repeat the run's own command, with --resume")
+    return StoredRun(header, whole, origin.borrowed(plan))
+
+
+def _asked_arms(plan: Plan, request: Request) -> tuple[Arm, ...]:
+    if request.arms:
+        kept = replace(request, repeats=request.repeats or (None if request.name else plan.arms[0].repeats))
+        return backend_for(plan.backend).as_they_start(kept.resolved_arms(plan.nproc))
+    return tuple(replace(a, repeats=request.repeats or a.repeats, inject=request.inject or a.inject) for a in plan.arms)
+
+
+def _changes(plan: Plan, request: Request, asked: tuple[Arm, ...], origin: Origin) -> list[str]:
+    def recorded(arms: tuple[Arm, ...], restore: Callable[[str], str]) -> str:
+        return origin.portable(repr([replace(arm, name=restore(arm.name)) for arm in without_secrets(arms)]))
+
+    from_file, restore = request.name is not None, Portable().restore if request.arms else str
     chooses_cases = (
         from_file or request.suite or request.cases or request.collectives or request.dtypes or request.counts
     )
     differs = {
-        "arms": arms != plan.arms,
+        "arms": recorded(asked, restore) != recorded(plan.arms, str),
         "cases": chooses_cases and request.case_ids(plan.nproc) != plan.cases,
         "backend": request.backends
         and plan.backend not in {*request.backends, *("rccl" for b in request.backends if b == "nccl")},

@@ -1,16 +1,17 @@
 """From a request to a result, for the command line and the Python API alike."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from collective_truth.analysis.result import Result
 from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import default_folder, require_unused
-from collective_truth.launch.choice import candidates, choose_stack, local_ranks
+from collective_truth.launch.choice import candidates, choose_stack, local_ranks, plan_for
 from collective_truth.launch.cluster import Cluster
 from collective_truth.launch.progress import Progress
-from collective_truth.launch.resume import request_for, stored_run
+from collective_truth.launch.resume import StoredRun, request_for, stored_run
 from collective_truth.launch.sweep import sweep
 from collective_truth.launch.torchrun import local_cluster
 from collective_truth.plan.model import Plan
@@ -24,10 +25,17 @@ class Job:
     resume: bool
     progress: Progress
     command: list[str] | None = None
+    trusted: bool = False
+    """The folder to resume may name things that run code."""
 
     def __post_init__(self) -> None:
         if self.resume and self.out is None:
             raise UsageError("--resume needs --out, the folder of the run to finish")
+
+    @cached_property
+    def _stored(self) -> StoredRun:
+        assert self.out
+        return stored_run(self.out, self.request, self.trusted)
 
     def preview(self, world: int | None) -> Plan:
         """The plan, as far as it can be known without starting anything. The backend need not be installed."""
@@ -36,12 +44,12 @@ class Job:
             backend = backend_for(candidates(request)[0], request.device)
         except UsageError:
             backend = backend_for((*request.backends, "gloo")[0].lower(), request.device)
-        return request.resolve(backend.name, backend.device or "its own device", world or request.nproc or 2)
+        return plan_for(request, backend.name, backend.device or "its own device", world or request.nproc or 2)
 
     def run_here(self) -> Result:
         """Under a torchrun of our own. Bad input is refused before that starts."""
         if self.resume and self.out:
-            nproc = stored_run(self.out, self.request)[1].nproc
+            nproc = self._stored.plan.nproc
         else:
             if self.out:
                 require_unused(self.out)
@@ -53,12 +61,14 @@ class Job:
     def conduct(self, cluster: Cluster) -> Result:
         world = len(cluster.members)
         if self.resume and self.out:
-            header, plan = stored_run(self.out, self.request)
+            header, plan, unset = self._stored
             if plan.nproc != world:
                 raise UsageError(f"cannot resume {self.out}: it ran on {plan.nproc} ranks, and there are now {world}")
-            return sweep(cluster, choose_stack(cluster, request_for(plan)), plan, self.out, self.progress, header)
+            return sweep(
+                cluster, choose_stack(cluster, request_for(plan, unset)), plan, self.out, self.progress, header
+            )
         stack = choose_stack(cluster, self.request)
-        plan = self.request.resolve(stack.backend, stack.device, world)
+        plan = plan_for(self.request, stack.backend, stack.device, world)
         if not self.request.backends and stack.backend == "gloo":
             self.progress.say("torch sees no GPU, so this tests Gloo on the CPU")
         return sweep(cluster, stack, plan, self.out or default_folder(plan.name), self.progress, command=self.command)

@@ -30,6 +30,10 @@ class Launch:
     attempt: int = 0
     cases: Sequence[str] | None = None
     """What `numbers` refers to, where that is not the plan's list."""
+    hurried: Sequence[int] = ()
+    """Positions in `numbers` that get a short timeout."""
+    given_up: Sequence[int] = ()
+    """Cases that are recorded as skipped."""
 
 
 def bus_address(stack: Stack, cluster: Cluster, rank: int) -> str:
@@ -47,7 +51,7 @@ class Session:
         self._number = number
         self._launches = itertools.count()
         self._received: dict[tuple[int, str], Appender] = {}
-        self._patience = 3 * plan.timeout + 60
+        self._patience = 3 * max(plan.timeout, plan.start_timeout or 0) + 60
 
     def open(self, header: Record, stack: Stack) -> None:
         cluster, world = self.cluster, self.plan.nproc
@@ -57,6 +61,7 @@ class Session:
         shared = stack.device != "cpu" and max(sharers) > 1
         self.journal.record("session", session=self._number, time=now(), shared_device=shared, nodes=nodes)
         common = {"do": "open", "header": header, "folder": str(self.folder), "session": self._number}
+        common |= {"plan": self.plan.to_json()}  # with the values that the header withholds
         common |= {"single_node": len(nodes) == 1, "shared_device": shared}
         home = cluster.members[0].node
         messages = {
@@ -102,6 +107,8 @@ class Session:
             "do": "launch",
             "launch": start,
             "spans": spans,
+            "hurried": to_spans(launch.hurried),
+            "given_up": to_spans(launch.given_up),
             "store": store,
             "inject": launch.inject,
             "upcoming": upcoming,

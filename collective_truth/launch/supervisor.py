@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,9 +17,11 @@ from pathlib import Path
 from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import join, whole_lines
+from collective_truth.evidence.inherited import LIBRARY_PREFIXES
 from collective_truth.evidence.portable import Portable
 from collective_truth.evidence.spans import from_spans
-from collective_truth.launch.cluster import EXIT_INCOMPLETE
+from collective_truth.evidence.withheld import Secrets
+from collective_truth.launch.cluster import EXIT_INCOMPLETE, HEARTBEAT_SECONDS
 from collective_truth.launch.environment import arm_variables, harness_variables, inherited_environment, needed_at_start
 from collective_truth.launch.lifetime import die_with_parent
 from collective_truth.launch.processes import Pool, Recipe, Unkillable
@@ -26,7 +29,7 @@ from collective_truth.launch.recorder import LaunchRecorder, RankFiles
 from collective_truth.launch.survey import survey
 from collective_truth.launch.watchdog import Watchdog
 from collective_truth.launch.wire import Message, over_tcp, receive, send
-from collective_truth.plan.model import Plan
+from collective_truth.plan.model import HUNG_EARLIER, Plan, short_timeout
 from collective_truth.worker.order import Order
 
 
@@ -55,6 +58,7 @@ class Supervisor:
         self._files: RankFiles | None = None
         self._signal: int | None = None
         self._stopped = self._orphaned = False
+        self._heard = 0.0
 
     def serve(self, address: tuple[str, int], hello: Message, patience: float) -> int:
         """Do as the conductor says until it gives an exit code."""
@@ -85,7 +89,7 @@ class Supervisor:
                 break
             if message["do"] == "exit":
                 return int(message["code"])
-            if message["do"] != "stop":  # one may arrive after its launch has ended
+            if message["do"] not in ("stop", "beat"):  # one may arrive after its launch has ended
                 self._stopped = False
                 reply = steps[message["do"]](message)
                 if self._signal is None:
@@ -104,24 +108,32 @@ class Supervisor:
     def orders(self) -> str | None:
         while not self._orphaned and self._conductor.poll():
             message = receive(self._conductor)
-            self._stopped = True
-            self._orphaned = message is None or message["do"] != "stop"
+            self._heard = time.monotonic()
+            if message is None or message["do"] != "beat":
+                self._stopped = True
+                self._orphaned = message is None or message["do"] != "stop"
         return "interrupted" if self._orphaned or self._signal else "stopped" if self._stopped else None
 
     def stalled(self) -> None:
         send(self._conductor, {"stalled": True})
 
+    def are_running(self) -> bool:
+        return time.monotonic() - self._heard < 3 * HEARTBEAT_SECONDS
+
     # The steps.
 
     def _survey(self, question: Message) -> Message:
+        for name in question["unset"]:
+            os.environ.pop(name, None)
         return survey(question, self._pool, self._scratch, self, fingerprint=self._place.local_rank == 0)
 
     def _open(self, message: Message) -> Message:
         header, rank = message["header"], self._place.rank
-        self._plan = Plan.from_json(header["plan"])
+        self._plan = Plan.from_json(message["plan"])
         self._backend = backend_for(self._plan.backend, self._plan.device)
         self._harness = harness_variables(self._backend, rank, message["single_node"], message["shared_device"])
         self._inherited, self._sharers = inherited_environment(self._backend), message["sharers"]
+        self._secrets = Secrets.around(self._plan.arms, LIBRARY_PREFIXES)
         folder = self._out or Path(message["folder"])
         try:
             join(folder, header)
@@ -152,17 +164,21 @@ class Supervisor:
         try:
             self._files.record("start", **launch)
             hashes = self._place.local_rank == 0
-            recorder = LaunchRecorder(self._files, launch["launch"], numbers, order.cases, hashes, launch["role"])
+            recorder = LaunchRecorder(
+                self._files, launch["launch"], numbers, order.cases, hashes, self._secrets, launch["role"]
+            )
             ending = Watchdog(interpreter, order, self).watch(recorder.on_event)
             logs = {
                 stream: whole_lines(order.log(stream)) for stream in ("output", *self._backend.debug_file_variables)
             }
             early = interpreter.startup_output()
+            recorder.skip(from_spans(message["given_up"]), HUNG_EARLIER)
             recorder.finish(ending, {"startup": early and early.removesuffix("\n") + "\n", **logs})
         finally:
             self._pool.give_back(interpreter)
             shutil.rmtree(order.folder, ignore_errors=True)
-        return {"outcome": ending.outcome, "phase": ending.phase, "position": ending.position, "wrong": recorder.wrong}
+        where = {"phase": ending.phase, "position": ending.position}
+        return {"outcome": ending.outcome, **where, "wrong": recorder.wrong, "checked": recorder.checked}
 
     def _order(self, message: Message, cases: list[str]) -> Order:
         launch, plan = message["launch"], self._plan
@@ -186,8 +202,10 @@ class Supervisor:
             inject=message["inject"],
             lazy=arm.init == "lazy",
             reverse_devices=arm.device_order == "reversed",
-            timeout=plan.timeout,
+            timeout=plan.start_timeout or plan.timeout,
             case_timeout=arm.case_timeout or plan.timeout,
+            short_timeout=short_timeout(arm.case_timeout or plan.timeout),
+            hurried=from_spans(message["hurried"]),
         )
         order.env |= {name: str(order.log(stream)) for stream, name in self._backend.debug_file_variables.items()}
         return order

@@ -8,7 +8,8 @@ from typing import Any
 from collective_truth.backends import backend_for
 from collective_truth.evidence.fingerprint import host_fingerprint, library_hash
 from collective_truth.evidence.folder import whole_lines
-from collective_truth.evidence.inherited import inherited_settings
+from collective_truth.evidence.inherited import LIBRARY_PREFIXES, inherited_settings
+from collective_truth.evidence.withheld import Secrets
 from collective_truth.launch.environment import inherited_environment
 from collective_truth.launch.processes import Pool, Recipe
 from collective_truth.launch.watchdog import Peers, Watchdog
@@ -34,9 +35,8 @@ def survey(question: dict[str, Any], pool: Pool, scratch: Path, peers: Peers, fi
         pool.give_back(interpreter)
         shutil.rmtree(order.folder, ignore_errors=True)
     if ending.outcome != "finished":
-        return {
-            "refusal": ending.message if ending.raised else f"cannot start torch: {ending.message}\n{printed[-2000:]}"
-        }
+        reason = ending.message if ending.raised else f"cannot start torch: {ending.message}\n{printed[-2000:]}"
+        return {"refusal": Secrets.around((), LIBRARY_PREFIXES)(reason)}
     software, libraries = answer.pop("fingerprint"), answer.pop("libraries")
     if fingerprint:
         answer["fingerprint"] = {

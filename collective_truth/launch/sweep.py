@@ -13,7 +13,7 @@ from collective_truth.evidence.reader import read_runs
 from collective_truth.evidence.seal import SEAL, seal
 from collective_truth.launch.choice import Stack
 from collective_truth.launch.cluster import Cluster
-from collective_truth.launch.extras import run_control, run_stages
+from collective_truth.launch.extras import run_controls, run_stages
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.resume import require_same_software
 from collective_truth.launch.session import Session
@@ -29,6 +29,7 @@ def sweep(
     progress: Progress,
     resumed: Record | None = None,
     command: list[str] | None = None,
+    until_hang: bool = False,
 ) -> Result:
     """Runs on the first `plan.nproc` ranks. If the result is `stopped`, the cluster has been dismissed."""
     header = resumed or new_header(plan, command=command)
@@ -45,7 +46,7 @@ def sweep(
         session = Session(cluster, plan, folder, journal, number)
         try:
             session.open(header, stack)
-            _work(session, progress, bool(resumed))
+            _work(session, progress, bool(resumed), until_hang)
             seal(folder)
         except (Interrupted, KeyboardInterrupt, OSError) as error:
             reason = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
@@ -59,7 +60,7 @@ def sweep(
     return load(folder)
 
 
-def _work(session: Session, progress: Progress, resumed: bool) -> None:
+def _work(session: Session, progress: Progress, resumed: bool, until_hang: bool) -> None:
     plan, started = session.plan, time.monotonic()
 
     def so_far() -> Result:
@@ -67,12 +68,12 @@ def _work(session: Session, progress: Progress, resumed: bool) -> None:
 
     # Read only now that every rank holds its file: a killed run's supervisors may have been writing until then.
     earlier = so_far().arms if resumed else []
-    trials, spent = Trials(session, progress, earlier), sum(trial.seconds for arm in earlier for trial in arm.trials)
+    trials = Trials(session, progress, earlier, until_hang)
+    spent = sum(trial.seconds for arm in earlier for trial in arm.trials)
     progress.start(plan, trials.reached.total() + sum(arm.counts["missing"] for arm in earlier if arm.cut))
     trials.run(plan.duration and plan.duration - spent)
     result = so_far()
-    if not result.controls:
-        run_control(session, result)
+    run_controls(session, result)
     if plan.locate and plan.nproc > 2 and result.findings:
         progress.say("running smaller groups to find who is at fault")
         run_stages(session, result)

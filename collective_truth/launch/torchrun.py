@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from functools import partial
 from collective_truth.errors import UsageError
 from collective_truth.launch.cluster import Cluster, Hub
 from collective_truth.launch.environment import base_environment
-from collective_truth.launch.lifetime import kill_tree
+from collective_truth.launch.lifetime import kill_tree, python_running
 from collective_truth.launch.stores import file_store
 
 # torchrun takes options from PET_*; the rest would make it think that it is part of the caller's job.
@@ -28,7 +27,7 @@ def torchrun_command(nproc: int, meet_in: str | None = None) -> list[str]:
         [f"--rdzv-endpoint={meet_in}", "--rdzv-conf=store_type=file"] if meet_in else ["--rdzv-endpoint=127.0.0.1:0"]
     )
     options = ["--rdzv-backend=c10d", *meeting, "--local-addr=127.0.0.1", "--max-restarts=0"]
-    return [sys.executable, "-m", "torch.distributed.run", *options, f"--nproc-per-node={nproc}"]
+    return [*python_running("torch.distributed.run"), *options, f"--nproc-per-node={nproc}"]
 
 
 def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
@@ -44,8 +43,8 @@ def local_cluster(nproc: int) -> Iterator[Cluster]:
             [
                 *torchrun_command(nproc, f"{scratch}/rendezvous"),
                 f"--log-dir={scratch}",
-                "-m",
-                "collective_truth.launch.supervisor",
+                "--no-python",
+                *python_running("collective_truth.launch.supervisor"),
                 str(hub.port),
             ],
             env=outside_any_job(base_environment()) | {"COLLECTIVE_TRUTH_TOKEN": hub.token, **_NO_TCP_STORE},

@@ -2,20 +2,20 @@
 
 import itertools
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 
 from collective_truth.analysis.result import ArmResult, Trial
 from collective_truth.evidence.folder import now
+from collective_truth.evidence.spans import from_spans
+from collective_truth.launch.hangs import STRIKES, Hangs
 from collective_truth.launch.processes import MAX_AHEAD
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.session import Launch, Session
 from collective_truth.launch.watchdog import STARTING
+from collective_truth.launch.wire import Message
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Arm, Plan
-
-STRIKES = 3
-"""Broken cases in a row after which a collective is skipped; and hopeless trials after which an arm is."""
 
 
 def schedule(plan: Plan) -> Iterator[tuple[Arm, int]]:
@@ -25,14 +25,18 @@ def schedule(plan: Plan) -> Iterator[tuple[Arm, int]]:
 
 
 def _was_hopeless(trial: Trial) -> bool:
-    return trial.outcome == "hang" or any(broken.phase in STARTING for broken in trial.breaks[:1])
+    stuck = any(broken.outcome == "hang" or broken.phase in STARTING for broken in trial.breaks)
+    return stuck and not trial.passed | trial.wrong
 
 
 class Trials:
-    def __init__(self, session: Session, progress: Progress, earlier: Sequence[ArmResult] = ()) -> None:
-        """`earlier` is what other sessions did."""
-        self._session, self._plan, self._progress = session, session.plan, progress
+    def __init__(self, session: Session, progress: Progress, earlier: Sequence[ArmResult], until_hang: bool) -> None:
+        """`earlier` is what other sessions did. With `until_hang`, an arm ends with its first trial that hangs."""
+        self._session, self._plan, self._progress, self._until_hang = session, session.plan, progress, until_hang
         self._collectives = [parse_case(case).collective for case in self._plan.cases]
+        # A planted hang says nothing of the arms without it.
+        self._hangs: dict[object, Hangs] = defaultdict(lambda: Hangs(self._collectives))
+        self._have_hung: set[str] = set()
         begun = [trial for arm in earlier for trial in arm.trials]
         done = [trial for trial in begun if trial.outcome != "missing"]
         self._begun, self._done = ({(trial.arm, trial.number) for trial in trials} for trials in (begun, done))
@@ -55,8 +59,8 @@ class Trials:
             owed = not self.reached[arm.name] or (arm.name, number) in self._begun
             if seconds is not None and time.monotonic() - started > seconds and not owed:
                 return
-            if self._hopeless[arm.name] == self.reached[arm.name] >= STRIKES:
-                self._cut_short(arm)
+            if reason := self._reason_to_cut(arm):
+                self._cut_short(arm, reason)
                 queue = deque(turn for turn in queue if turn[0] is not arm)
                 continue
             # The control that ends the run most likely uses the first arm.
@@ -66,39 +70,78 @@ class Trials:
             self._hopeless[arm.name] += hopeless
             self._progress.trial(arm.name, number, outcome)
 
-    def _cut_short(self, arm: Arm) -> None:
-        reason = f"its first {self.reached[arm.name]} trials all hung or failed at the start"
+    def _reason_to_cut(self, arm: Arm) -> str | None:
+        tried, hung = self.reached[arm.name], arm.name in self._have_hung
+        if self._hopeless[arm.name] == tried >= STRIKES:
+            return f"its first {tried} trials all hung or failed at the start"
+        if hung and self._hopeless.total() == self.reached.total() >= STRIKES:
+            return "it hung, and no trial of any arm has checked anything"
+        return "it hung" if hung and self._until_hang else None
+
+    def _cut_short(self, arm: Arm, reason: str) -> None:
         self._session.journal.record("cut", arm=arm.name, reason=reason)
         self._progress.cut(arm.name, arm.repeats - self.reached[arm.name], reason)
         self._cut.add(arm.name)
 
     def _trial(self, arm: Arm, number: int, upcoming: Sequence[str]) -> tuple[str, bool]:
-        """The outcome, for the progress line only; and whether it hung or never got to a case."""
-        remaining = self._plan.order(number)
+        """The outcome, for the progress line only; and whether it hung or failed to start, and checked nothing."""
+        hangs, order = self._hangs[arm.inject], self._plan.order(number)
+        remaining = [case for case in order if case not in hangs.given_up[arm.name]] or order[:1]
         seen: set[str] = set()
-        streak, last_broken, stillborn = 0, None, False
+        hung: list[int] = []
+        streak, last_broken, checked, unstarted = 0, None, False, False
         for attempt in itertools.count():
-            launch = Launch("trial", arm.name, number, self._session.everyone, remaining, arm.inject, attempt)
+            launch = Launch(
+                *("trial", arm.name, number, self._session.everyone, remaining, arm.inject, attempt),
+                hurried=[at for at, case in enumerate(remaining) if hangs.is_expected(arm.name, case)],
+                given_up=() if attempt else sorted(set(order) - set(remaining)),
+            )
             answers = self._session.launch([launch], upcoming).values()
-            seen |= {answer["outcome"] for answer in answers} | {"wrong" for answer in answers if answer["wrong"]}
-            broken = [answer for answer in answers if answer["outcome"] != "finished"]
-            if any(answer["phase"] in STARTING for answer in broken):
-                stillborn = attempt == 0
+            outcomes = {answer["outcome"] for answer in answers}
+            seen |= outcomes | {"wrong" for answer in answers if answer["wrong"] and "error" not in outcomes}
+            worked = set.intersection(*(set(from_spans(answer["checked"])) for answer in answers))
+            hangs.worked(arm.name, worked)
+            checked = checked or bool(worked)
+            if (position := _broken_position(answers)) is None:
+                unstarted = any(answer["phase"] in STARTING for answer in answers)
                 break
-            positions = [answer["position"] for answer in broken if answer["position"] is not None]
-            if not positions:
-                break
-            position = min(positions)
-            collective = self._collectives[remaining[position]]
-            streak = streak + 1 if position == 0 and collective == last_broken else 1
-            last_broken, remaining = collective, remaining[position + 1 :]
-            others = [case for case in remaining if self._collectives[case] != collective]
+            case = remaining[position]
+            # A rank that was behind the one that failed has not checked the cases in between.
+            reached = min(0 if a["phase"] in STARTING else _position(a, len(remaining)) for a in answers)
+            remaining = remaining[reached:position] + remaining[position + 1 :]
+            if "hang" in outcomes:
+                hung.append(case)
+                hangs.hung(arm.name, case)
+                remaining = [other for other in remaining if other not in hangs.given_up[arm.name]]
+            collective = self._collectives[case]
+            streak, last_broken = streak + 1 if position == 0 and collective == last_broken else 1, collective
+            others = [other for other in remaining if self._collectives[other] != collective]
             if streak == STRIKES and others != remaining:
                 self._session.journal.record("gave-up", arm=arm.name, trial=number, collective=collective, at=now())
                 remaining = others
             if not remaining:
                 break
+        hangs.trial_ended(arm.name, hung)
+        if "hang" in seen:
+            self._have_hung.add(arm.name)
         outcome = next(
             (word for word in ("wrong", "hang") if word in seen), "pass" if seen == {"finished"} else "error"
         )
-        return outcome, stillborn or outcome == "hang"
+        return outcome, not checked and (unstarted or "hang" in seen)
+
+
+def _position(answer: Message, otherwise: int) -> int:
+    return otherwise if answer["position"] is None else int(answer["position"])
+
+
+def _broken_position(answers: Collection[Message]) -> int | None:
+    """Of the case in which the launch broke; None if it finished, or broke outside the cases.
+
+    A slow rank may still be starting when another fails in its first case. That is no failure to start.
+    """
+    if any(answer["outcome"] == "hang" and answer["phase"] in STARTING for answer in answers):
+        return None
+    failed = [answer for answer in answers if answer["outcome"] in ("hang", "error")]
+    # One rank's hang stops the others, and they may have been stuck in an earlier case.
+    stuck = answers if any(answer["outcome"] == "hang" for answer in failed) else failed
+    return min((answer["position"] for answer in stuck if answer["position"] is not None), default=None)

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol
 
-from collective_truth.launch.lifetime import describe_exit
+from collective_truth.launch.lifetime import Stopwatch, describe_exit
 from collective_truth.launch.processes import Interpreter
 from collective_truth.worker.order import EXIT_CLEAN, EXIT_WRONG, Order
 
@@ -33,6 +33,9 @@ class Peers(Protocol):
         """`stopped` if another rank has failed; `interrupted` if the run is ending."""
 
     def stalled(self) -> None: ...
+
+    def are_running(self) -> bool:
+        """False while whoever starts the other ranks is suspended, so that waiting for them is no hang."""
 
 
 @dataclass
@@ -90,21 +93,23 @@ class Watchdog:
 
     @property
     def _limit(self) -> float:
-        started = self.ending.phase not in STARTING
-        return self._order.case_timeout if started else self._order.timeout
+        order, position = self._order, self.ending.position
+        if self.ending.phase in STARTING or (order.lazy and position == 0):  # a lazy start is part of the first call
+            return order.timeout
+        return order.short_timeout if position in order.hurried else order.case_timeout
 
     def _wait(self, catch_up: Callable[[], bool]) -> str | None:
         """Why we stepped in; None if the process ended by itself."""
-        interpreter, last_progress = self._interpreter, time.monotonic()
+        interpreter, idle = self._interpreter, Stopwatch()
         while True:
             wait([interpreter.connection, *self._peers.connections], _POLL_SECONDS)
             interpreter.poll()
             if interpreter.exit_code is not None:
                 return None
             if catch_up():
-                last_progress = time.monotonic()
+                idle = Stopwatch()
             reason = self._peers.orders()
-            if reason is None and time.monotonic() - last_progress > self._limit:
+            if reason is None and idle.read(self._peers.are_running()) > self._limit:
                 reason = "hang"
                 self._peers.stalled()
             if reason in ("hang", "stopped"):
@@ -114,13 +119,16 @@ class Watchdog:
 
     def _take_stack(self) -> bool:
         """False if the process ended by itself meanwhile."""
-        interpreter, deadline = self._interpreter, time.monotonic() + _GRACE_SECONDS
-        if interpreter.pid and self._order.stacks.exists():
-            with suppress(ProcessLookupError):
-                os.kill(interpreter.pid, signal.SIGUSR1)
-        while interpreter.exit_code is None and (left := deadline - time.monotonic()) > 0:
-            interpreter.connection.poll(left)
-            interpreter.poll()
+        interpreter = self._interpreter
+        # All ranks are frozen before any is killed: a call whose peer dies may return with its output unwritten.
+        for number, seconds in ((signal.SIGUSR1, _GRACE_SECONDS), (signal.SIGSTOP, _GRACE_SECONDS / 2)):
+            if interpreter.exit_code is None and interpreter.pid and self._order.stacks.exists():
+                with suppress(ProcessLookupError):
+                    os.kill(interpreter.pid, number)
+            deadline = time.monotonic() + seconds
+            while interpreter.exit_code is None and (left := deadline - time.monotonic()) > 0:
+                interpreter.connection.poll(left)
+                interpreter.poll()
         return interpreter.exit_code is None
 
     def _conclude(self, intervention: str | None) -> Ending:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from collective_truth.analysis.bounds import chance_of_no_failure
-from collective_truth.analysis.result import ArmResult, Result
+from collective_truth.analysis.result import ArmResult, Break, Result
 from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import require_unused
-from collective_truth.launch.choice import candidates, choose_stack, local_ranks
+from collective_truth.launch.choice import candidates, choose_stack, local_ranks, plan_for
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.sweep import sweep
 from collective_truth.launch.torchrun import local_cluster
-from collective_truth.plan.model import Arm
+from collective_truth.plan.model import DEFAULT_START_TIMEOUT, HUNG_EARLIER, Arm
 from collective_truth.plan.request import Request
 from collective_truth.plan.suites import serving_cases
 
@@ -22,6 +22,7 @@ BASELINE = "as-is"
 TRIALS = 8
 SIGNIFICANCE = 0.01
 _MOST_TRIALS = 120
+_TIMEOUT = 30.0
 
 
 @dataclass
@@ -36,6 +37,12 @@ class Diagnosis:
     def verdict(self) -> str:
         verdicts = [result.verdict for result in (self.first, *self.comparisons) if result]
         return "corrupt" if "corrupt" in verdicts else verdicts[0] if verdicts else "inconclusive"
+
+    @property
+    def hang(self) -> Break | None:
+        """One that is the communication's: a slow import of torch is not."""
+        breaks = self.first.breaks if self.first else []
+        return next((b for b in breaks if b.outcome == "hang" and b.phase not in ("start", "import")), None)
 
 
 def failed(arm: ArmResult) -> int:
@@ -55,9 +62,9 @@ def examine(
         return replace(diagnosis, obstacle=str(missing))
     if nproc < 2:
         return replace(diagnosis, obstacle="one rank communicates with nobody")
-    request = replace(
-        request, cases=tuple(case.id for case in serving_cases()), locate=False, timeout=request.timeout or 30
-    )
+    request = replace(request, cases=tuple(case.id for case in serving_cases()), locate=False)
+    if request.timeout is None:
+        request = replace(request, timeout=_TIMEOUT, start_timeout=DEFAULT_START_TIMEOUT)
     request.resolved_arms(nproc)
     with local_cluster(nproc) as cluster:
         try:
@@ -66,21 +73,34 @@ def examine(
             return replace(diagnosis, obstacle=str(missing))
 
         def run(name: str, switches: Sequence[Mapping[str, str]], trials: int) -> Result:
+            # Once a hang is the answer, the full timeout is not spent on it again.
+            patience = max(1.0, (request.timeout or _TIMEOUT) / 10) if diagnosis.hang else None
             arms = [
-                Arm(" ".join(map("=".join, switch.items())) or BASELINE, trials, dict(switch)) for switch in switches
+                Arm(" ".join(map("=".join, switch.items())) or BASELINE, trials, dict(switch), case_timeout=patience)
+                for switch in switches
             ]
-            plan = replace(request, name=f"doctor-{name}", arms=tuple(arms)).resolve(stack.backend, stack.device, nproc)
-            return sweep(cluster, stack, plan, folder / name, progress)
+            plan = plan_for(
+                replace(request, name=f"doctor-{name}", arms=tuple(arms)), stack.backend, stack.device, nproc
+            )
+            return sweep(cluster, stack, plan, folder / name, progress, until_hang=not name.startswith("confirm"))
 
         diagnosis.first = first = run(BASELINE, [{}], TRIALS)
         if first.stopped or not failed(first.arms[0]):
             return diagnosis
+        if hang := diagnosis.hang:
+            progress.say("communication hangs" + (". Looking for a switch that avoids it" if hang.case else ""))
+            if not first.findings and hang.case is None:
+                return diagnosis  # a start may be slow, so each switch would take the whole timeout
+            if not first.findings:
+                order = [first.plan.cases[number] for number in first.plan.order(hang.trial)]
+                request = replace(request, cases=tuple(order[: order.index(str(hang.case)) + 1]), rotate=False)
         rarity = first.arms[0].ran / failed(first.arms[0])
         known = {tuple(s.items()): s for s in (*more_switches, *backend_for(stack.backend).safe_switches)}
         if not known:
             return diagnosis
         diagnosis.comparisons.append(screen := run("screen", list(known.values()), math.ceil(2 * rarity)))
-        for number, switch in enumerate(arm.arm.env for arm in screen.arms if not failed(arm) and not screen.stopped):
+        promising = [switch for switch, arm in zip(known.values(), screen.arms, strict=True) if not failed(arm)]
+        for number, switch in enumerate(() if screen.stopped else promising):
             # Fresh trials, in turns with the baseline: the screen chose this switch, so it cannot also vouch for it.
             duel = run(
                 f"confirm-{number}",
@@ -101,4 +121,6 @@ def _supports_switch(duel: Result) -> bool:
     failing = {finding.case for finding in duel.findings} | {broken.case for broken in duel.breaks}
     needed = sum(1 << number for number, case in enumerate(duel.plan.cases) if case in failing)
     whole = switched.counts["pass"] == switched.planned and all(t.passed & needed == needed for t in switched.trials)
-    return proven and whole and chance_of_no_failure(failed(baseline), baseline.ran, switched.ran) < SIGNIFICANCE
+    spared = sum(trial.outcome == "pass" and HUNG_EARLIER in trial.skipped for trial in baseline.trials)
+    chance = chance_of_no_failure(failed(baseline), baseline.ran - spared, switched.ran)
+    return proven and whole and chance < SIGNIFICANCE

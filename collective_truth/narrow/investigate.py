@@ -64,7 +64,7 @@ def investigate(
     script.write_text(standalone_script(shrunk.setup, backend, chosen, request.imports, shared, overridden), "utf-8")
     say("running the standalone script")
     for _ in range(1 if chosen.inject else min(lab.repeats, _MOST_SCRIPT_RUNS)):
-        ran = run_script(script, shrunk.setup.nproc, min(result.plan.timeout, 30))
+        ran = run_script(script, shrunk.setup, min(result.plan.timeout, 30), request.unset)
         if ran.outcome == target.outcome:
             break
     says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)

@@ -79,7 +79,7 @@ class Lab:
         plan = replace(self.request, arms=(arm,), cases=cases, cold=cold).resolve(
             stack.backend, stack.device, setup.nproc
         )
-        result = self._run(stack, replace(plan, cases=cases))  # an earlier call may be the very same case
+        result = self._run(stack, replace(plan, cases=cases, rotate=False))  # an earlier call may be the very same case
         self.next_trial += trials
         self.trials_run += len(result.trials)
         failed = sum(self._failed(trial, setup.case.id) for trial in result.trials)

@@ -2,6 +2,7 @@
 
 import shlex
 
+from collective_truth.evidence.withheld import recorded_value
 from collective_truth.narrow.lab import Setup
 from collective_truth.plan.dtypes import DTYPES
 
@@ -43,4 +44,5 @@ def perf_command(setup: Setup, backend: str) -> str | None:
     words = [program, "-b", nbytes, "-e", nbytes, "-g", setup.nproc, "-d", _TYPES.get(case.dtype, case.dtype), "-c", 1]
     words += ["-o", _OPS[case.op]] if case.op else []
     words += ["-r", case.root] if case.root is not None and not case.row.pairwise else []
-    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in setup.variables), *map(str, words)])
+    variables = (f"{name}={shlex.quote(recorded_value(name, value))}" for name, value in setup.variables)
+    return " ".join([*variables, *map(str, words)])

@@ -1,20 +1,21 @@
 """A stored run, or a part of it, as a request to run it again with the same payloads."""
 
 import os
-import re
+import sys
 from dataclasses import replace
 
 from collective_truth.analysis.result import Result
 from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError, require_known
-from collective_truth.evidence.portable import Portable
-from collective_truth.launch.resume import request_for, with_local_paths
-from collective_truth.narrow.consent import require_consent
+from collective_truth.evidence.inherited import repeatable_settings
+from collective_truth.evidence.origin import Origin, with_values_from_environment
+from collective_truth.launch.consent import require_consent
+from collective_truth.launch.resume import request_for
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.request import Request
+from collective_truth.report.document import printable
 
 _MOST_RANKS_FROM_MANY_NODES = 16
-_OF_THE_MACHINE = re.compile(r"(VISIBLE_DEVICES|DEVICE_ORDINAL|LD_LIBRARY_PATH|_VERSION|_IFNAME|_HCA)$")
 
 
 def replay_request(result: Result, arm: str | None, trial: int | None, case: str | None, trusted: bool) -> Request:
@@ -22,7 +23,7 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
         raise UsageError(f"{result.path} is the run of an upstream script. Repeat it with `upstream run`")
     if len(result.nodes) > 1 and result.plan.nproc > _MOST_RANKS_FROM_MANY_NODES:
         raise UsageError(f"{result.path} ran on {len(result.nodes)} nodes. Give its report's command to your launcher")
-    plan = with_local_paths(result.plan)
+    plan = result.plan
     # A soak's repeats are however many it reached.
     arms = tuple(replace(planned, repeats=ran.planned) for planned, ran in zip(plan.arms, result.arms, strict=True))
     if arm is not None:
@@ -38,14 +39,19 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
     order = [plan.cases[number] for number in plan.order(arms[0].first_trial)]
     cases = plan.cases if case is None else tuple(order[: order.index(case) + 1])
     inherited = _inherited(result)
-    unfamiliar = {name: value for name, value in inherited.items() if os.environ.get(name) != value}
-    require_consent(replace(plan, arms=tuple(replace(each, env=unfamiliar | each.env) for each in arms)), trusted)
-    for name in inherited:
-        os.environ.pop(name, None)  # they belong to the arms now, so that `shrink` can take them away
+    plan = replace(plan, arms=tuple(replace(each, env=inherited | each.env) for each in arms))
+    origin = Origin(plan, result.header.get("origin"), result.path)
+    plan = origin.with_paths()
+    unfamiliar = (replace(a, env={k: v for k, v in a.env.items() if os.environ.get(k) != v}) for a in plan.arms)
+    require_consent(replace(plan, arms=tuple(unfamiliar)), trusted)
+    for file in origin.changed:
+        print(printable(f"{file} has changed since that run, and is used as it is now"), file=sys.stderr)
     request = replace(
-        request_for(plan),
+        # Inherited settings belong to the arms now, so that `shrink` can take them away.
+        request_for(plan, unset=(*inherited, *origin.borrowed(plan))),
         name=f"replay-{plan.name}",
-        arms=tuple(replace(each, env=inherited | each.env) for each in arms),
+        arms=with_values_from_environment(plan, "Replay one arm at a time, with --arm").arms,
+        first_call=plan.first_call,
         cases=cases,
         seed=plan.seed,
         unsafe=True,
@@ -59,11 +65,7 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
 
 def _inherited(result: Result) -> dict[str, str]:
     """The library settings that reached the run from its shell, less those that only describe its machine."""
-    restore, backend = Portable().restore, backend_for(result.plan.backend)
+    backend = backend_for(result.plan.backend)
     settings = {key.removeprefix("env."): value for key, value in result.fingerprint.items() if key.startswith("env.")}
     ours = {*result.variables, *backend.debug_variables, *backend.debug_file_variables.values()}
-    return {
-        name: restore(value)
-        for name, value in settings.items()
-        if name not in ours and "<withheld>" not in value and not _OF_THE_MACHINE.search(name)
-    }
+    return {name: value for name, value in repeatable_settings(settings).items() if name not in ours}

@@ -7,6 +7,7 @@ from typing import TypeVar
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.summaries import size_of
 from collective_truth.errors import UsageError
+from collective_truth.evidence.withheld import recorded_value
 from collective_truth.launch.choice import choose_stack
 from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
 from collective_truth.plan.cases import NO_CALL, Case, parse_case
@@ -139,7 +140,7 @@ class Shrinker:
         self._say("finding the fewest variables")
         found = self.found
         kept = fewest(found.setup.variables, lambda pairs: self._keep_if_failing(replace(found.setup, variables=pairs)))
-        found.variables = dict(kept)
+        found.variables = {name: recorded_value(name, value) for name, value in kept}
 
     def _plainest(self) -> None:
         defaults = {option.name: option.default for option in fields(Case)}

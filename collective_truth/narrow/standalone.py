@@ -1,7 +1,7 @@
 """Writes a set-up as a script that needs only torch, and runs that script."""
 
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from collective_truth.backends import Backend
+from collective_truth.evidence.withheld import is_recordable
 from collective_truth.launch.environment import base_environment
 from collective_truth.launch.lifetime import kill_tree
 from collective_truth.launch.torchrun import outside_any_job, torchrun_command
@@ -122,7 +123,8 @@ def standalone_script(
     return environment.get_template("standalone.py.jinja").render(
         calls=calls,
         nproc=setup.nproc,
-        variables={**backend.loopback, **dict(setup.variables)},
+        variables={**backend.loopback, **{k: v for k, v in setup.variables if is_recordable(k, v)}},
+        withheld=[name for name, value in setup.variables if not is_recordable(name, value)],
         host_ids=backend.host_id_variables if shared_device and setup.nproc > 1 else (),
         imports=[*backend.imports, *imports],
         backend=backend,
@@ -140,9 +142,10 @@ class ScriptRun:
     output: str
 
 
-def run_script(path: Path, nproc: int, timeout: float) -> ScriptRun:
-    env = outside_any_job(base_environment())
-    command = [*torchrun_command(nproc), str(path)]
+def run_script(path: Path, setup: Setup, timeout: float, unset: Collection[str] = ()) -> ScriptRun:
+    env = {name: value for name, value in outside_any_job(base_environment()).items() if name not in unset}
+    env |= dict(setup.variables)  # the script cannot set those that the loader reads, or those that it withholds
+    command = [*torchrun_command(setup.nproc), str(path)]
     with subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ) as process:

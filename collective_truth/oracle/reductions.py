@@ -39,9 +39,10 @@ class Reduction:
     leniency: Leniency | None = None
     scales = False
 
-    def __init__(self, elements: Elements, op: str, world: int, lanes: int, name: str, round_number: int) -> None:
+    def __init__(self, elements: Elements, op: str, world: int, lanes: int, name: str, first_turn: int) -> None:
+        """`first_turn` is where lane 0 stands in the ranks' rotation."""
         self.elements, self.op, self.world, self.lanes, self.name = elements, op, world, lanes, name
-        self.first_turn = round_number * lanes
+        self.first_turn = first_turn
         self.precision = elements.dtype.precision
         self.whole = np.dtype(f"i{max(2, elements.lane.itemsize)}")
         self.signed = elements.kind not in ("uint", "bool")

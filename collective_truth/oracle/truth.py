@@ -3,7 +3,7 @@
 from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.numerics import numerics_class
 from collective_truth.oracle.reductions import Reduction, reduction_class
-from collective_truth.oracle.tiles import BLOCK, Array, Message
+from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
 from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import ALL, Piece
 
@@ -38,8 +38,14 @@ class Truth:
             kind = numerics_class(case.values, op) if case.values else reduction_class(elements, op, self.world)
             lanes = min(case.count * elements.itemsize, BLOCK) // elements.lane.itemsize
             name = f"{self._name}/{self.round_number}/{destination}"
-            self._reductions[destination] = kind(elements, op, self.world, lanes, name, self.round_number)
+            first_turn = self._first_turn() + self.round_number * lanes
+            self._reductions[destination] = kind(elements, op, self.world, lanes, name, first_turn)
         return self._reductions[destination]
+
+    def _first_turn(self) -> int:
+        """It follows from the seed and moves on by one with each trial, so that every rank decides every position."""
+        arm, _, number = self.trial.rpartition("/")
+        return key_of(f"{arm}/{self.case.id}") + int(number) if number.isdecimal() else key_of(self._name)
 
     def message(self, piece: Piece) -> Message:
         message = self._messages.get(piece)

@@ -1,7 +1,7 @@
 """A case is one checked call. Its id says everything about it, and parses back."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 from collective_truth.errors import UsageError, require_known
@@ -112,13 +112,22 @@ class Case:
 
 
 PLAIN_GATHER = Case("all_gather.list", "float32", 64)
+KERNEL_THRESHOLD = 64 << 20
+"""Bytes in a case, below which staging through the host costs less than loading the kernel."""
 
 
-def control_case(worked: Iterable[Case]) -> Case:
-    """The smallest call known to work in which every rank has an output, and one flipped bit is wrong beyond doubt."""
+def controls(worked: Iterable[Case], kernel_used: bool) -> list[tuple[Case, str]]:
+    """Each control's case and fault.
+
+    The case is the smallest call known to work in which every rank has an output, and one flipped bit is wrong beyond
+    doubt. The kernel gets one of its own, with the bit in the middle, where the host would not come upon it.
+    """
     plain = (case for case in worked if case == Case(case.call, case.dtype, case.count, case.op))
     exact = (case for case in plain if case.count and case.op != "avg" and case.dtype != "bool")
-    return min(exact, key=lambda case: case.count, default=PLAIN_GATHER)
+    small = min(exact, key=lambda case: case.count, default=PLAIN_GATHER)
+    large = replace(small, count=small.count + KERNEL_THRESHOLD // DTYPES[small.dtype].itemsize)
+    by_host = (small, "first-call@all")
+    return [by_host, (large, f"first-call@all:calls=1,at={large.count // 2}")] if kernel_used else [by_host]
 
 
 _OPTIONS = {field.name: field.default for field in fields(Case)[3:]}

@@ -67,6 +67,12 @@ class Collective:
     """Needs a peer, and has no `async_op`."""
     batched: bool = False
     """torch makes it out of several calls to the library."""
+    through: tuple[str, ...] = ()
+    """The functions of torch.distributed that it calls, where that is not the one of its own name."""
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return self.through or (self.name,)
 
     @property
     def id(self) -> str:
@@ -154,6 +160,7 @@ def _batch(dist: Any, c: Call) -> None:
 _ROWS = (
     Collective("all_gather", "list", _mine, _everyones, _all_gather),
     Collective("all_gather", "single", _mine, _everyones, joined=True, may_overlap=True,
+               through=("all_gather_into_tensor",),
                call=lambda dist, c: dist.all_gather_into_tensor(c.outputs[0], c.inputs[0], **c.options)),
     Collective("all_gather", "uneven", _uneven(_mine), _uneven(_everyones), _all_gather, batched=True),
     Collective("all_reduce", "", _mine, _total, reduces=True, overwrites=True,
@@ -165,17 +172,20 @@ _ROWS = (
     Collective("reduce_scatter", "list", _to_each, _my_total, reduces=True,
                call=lambda dist, c: dist.reduce_scatter(c.outputs[0], c.inputs, **c.options)),
     Collective("reduce_scatter", "single", _to_each, _my_total, reduces=True, joined=True, may_overlap=True,
+               through=("reduce_scatter_tensor",),
                call=lambda dist, c: dist.reduce_scatter_tensor(c.outputs[0], c.inputs[0], **c.options)),
     Collective("all_to_all", "list", _to_each, _from_each,
                call=lambda dist, c: dist.all_to_all(c.outputs, c.inputs, **c.options)),
-    Collective("all_to_all", "single", _to_each, _from_each, joined=True,
+    Collective("all_to_all", "single", _to_each, _from_each, joined=True, through=("all_to_all_single",),
                call=lambda dist, c: dist.all_to_all_single(c.outputs[0], c.inputs[0], **c.options)),
-    Collective("all_to_all", "uneven", _uneven(_to_each), _uneven(_from_each), _all_to_all_uneven, joined=True),
+    Collective("all_to_all", "uneven", _uneven(_to_each), _uneven(_from_each), _all_to_all_uneven, joined=True,
+               through=("all_to_all_single",)),
     Collective("gather", "", _mine, _at_root(_everyones), rooted=True,
                call=lambda dist, c: dist.gather(c.inputs[0], c.outputs or None, c.root, **c.options)),
     Collective("scatter", "", _at_root(_to_each), _from_root, rooted=True,
                call=lambda dist, c: dist.scatter(c.outputs[0], c.inputs or None, c.root, **c.options)),
-    Collective("send_recv", "", _with_root(_to_each), _with_root(_from_each), _send_recv, rooted=True, pairwise=True),
+    Collective("send_recv", "", _with_root(_to_each), _with_root(_from_each), _send_recv, rooted=True, pairwise=True,
+               through=("send", "recv")),
     Collective("batch_isend_irecv", "", _between_ranks(_to_each), _between_ranks(_from_each), _batch, pairwise=True,
                batched=True),
 )
@@ -184,12 +194,16 @@ _ROWS = (
 COLLECTIVES = {row.id: row for row in _ROWS}
 COLLECTIVE_NAMES = tuple(dict.fromkeys(row.name for row in _ROWS))
 
-# torch.distributed's functions that are not named as their collective is -> the rows that call them.
-TORCH_FUNCTIONS = {
-    **dict.fromkeys(("all_gather_into_tensor", "all_gather_single", "_all_gather_base"), ("all_gather.single",)),
-    **dict.fromkeys(
-        ("reduce_scatter_tensor", "reduce_scatter_single", "_reduce_scatter_base"), ("reduce_scatter.single",)
-    ),
-    "all_to_all_single": ("all_to_all.single", "all_to_all.uneven"),
-    **dict.fromkeys(("send", "recv"), ("send_recv",)),
+FUNCTIONS = {function: row.name for row in _ROWS for function in row.functions}
+"""A function of torch.distributed -> the collective that it belongs to."""
+CALLED_BY = {function: [row.id for row in _ROWS if function in row.functions] for function in FUNCTIONS}
+NEWER_NAMES = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
+_OTHER_NAMES = {newer: older for older, newer in NEWER_NAMES.items()} | {
+    "_all_gather_base": "all_gather_into_tensor",
+    "_reduce_scatter_base": "reduce_scatter_tensor",
 }
+
+
+def function_name(name: str) -> str:
+    """The spelling that FUNCTIONS has."""
+    return _OTHER_NAMES.get(name, name)

@@ -7,7 +7,7 @@ from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.collectives import COLLECTIVE_NAMES
 from collective_truth.worker.faults import FAULTS
 
-_NUMERIC = ("above", "every", "calls", "from")
+_NUMERIC = ("above", "every", "calls", "from", "at")
 _CONDITIONS = (*_NUMERIC, "only", "when", "unless")
 
 
@@ -24,6 +24,8 @@ class Injection:
     """Only in this many calls at the start of a trial."""
     source: int | None = None
     """Only in what came from this rank."""
+    at: int | None = None
+    """The element in which a bit flips, where that is not the last."""
     only: str | None = None
     """Only in this collective."""
     when: str | None = None

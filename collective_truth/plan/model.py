@@ -4,6 +4,15 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 DEFAULT_TIMEOUT = 60.0
+DEFAULT_START_TIMEOUT = 120.0
+"""A healthy communicator of 8 GPUs can take a minute to start."""
+HUNG_EARLIER = "given up after hangs"
+"""Why a case was skipped."""
+
+
+def short_timeout(timeout: float) -> float:
+    """For a call that is expected to hang. The run cannot be clean by then, so a mistake costs only coverage."""
+    return min(timeout, max(1.0, timeout / 6))
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,10 @@ class Plan:
     """Collectives that the user named. An arm that could check none of one's cases is not clean."""
     rotate: bool = True
     """Which collective goes first changes from trial to trial."""
+    first_call: int = 0
+    """Where that rotation starts."""
+    start_timeout: float | None = None
+    """Replaces `timeout` until the communicator has started."""
 
     @property
     def injections(self) -> list[str]:
@@ -72,7 +85,7 @@ class Plan:
         """The cases' indexes, in the order in which this trial runs them."""
         calls = [case.partition("/")[0] for case in self.cases]
         distinct = list(dict.fromkeys(calls))
-        first = calls.index(distinct[trial % len(distinct)]) if self.rotate else 0
+        first = calls.index(distinct[(self.first_call + trial) % len(distinct)]) if self.rotate else 0
         return [*range(first, len(calls)), *range(first)]
 
     def arm(self, name: str) -> Arm:

@@ -6,11 +6,11 @@ import shlex
 from dataclasses import dataclass, fields, replace
 
 from collective_truth.errors import UsageError, require_known
+from collective_truth.evidence.withheld import is_withheld, with_public_names
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.injection import parse_injection
-from collective_truth.plan.model import DEFAULT_TIMEOUT, Arm, Plan
+from collective_truth.plan.model import DEFAULT_START_TIMEOUT, DEFAULT_TIMEOUT, Arm, Plan
 from collective_truth.plan.spelling import check_variable, require_straight_quotes
-from collective_truth.plan.spelling import texts as texts
 from collective_truth.plan.suites import suite_cases
 
 DEFAULT_REPEATS = 5
@@ -51,6 +51,10 @@ class Request:
     locate: bool | None = None
     rotate: bool | None = None
     required: tuple[str, ...] | None = None
+    first_call: int | None = None
+    start_timeout: float | None = None
+    unset: tuple[str, ...] = ()
+    """Exported variables that must not reach the trials."""
 
     def overridden_by(self, flags: "Request") -> "Request":
         said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, ())}
@@ -97,20 +101,23 @@ class Request:
             raise UsageError("every arm is marked unsafe. Add --unsafe to run them")
         for spec in dict.fromkeys(spec for arm in arms for spec in arm.inject):
             parse_injection(spec, world)
-        return arms
+        if marked := [name for arm in arms for name, value in arm.env.items() if is_withheld(value)]:
+            raise UsageError(f"the value of {marked[0]} was withheld from the report. Put the real one in its place")
+        return with_public_names(arms)
 
     def resolve(self, backend: str, device: str, world: int) -> Plan:
         if self.cold == "fork" and device != "cpu":
             raise UsageError(f"--cold fork is for the CPU only: a fork could inherit {device} driver state")
         narrowed = self.cases or self.collectives or self.dtypes or self.counts
         named = (*self.collectives, *(parse_case(text).collective for text in self.cases))
+        seed = secrets.randbits(48) if self.seed is None else self.seed
         return Plan(
             name=self.name or self.suite or "quick",
             backend=backend,
             device=device,
             nproc=world,
             cold=self.cold or ("fork" if device == "cpu" else "exec"),
-            seed=secrets.randbits(48) if self.seed is None else self.seed,
+            seed=seed,
             arms=self.resolved_arms(world),
             cases=self.case_ids(world),
             suite=None if narrowed else self.suite or "quick",
@@ -119,6 +126,8 @@ class Request:
             duration=self.duration,
             locate=self.locate is not False,
             rotate=self.rotate is not False,
+            first_call=seed if self.first_call is None else self.first_call,
+            start_timeout=self.start_timeout if self.timeout else DEFAULT_START_TIMEOUT,
             required=tuple(dict.fromkeys(named)) if self.required is None else self.required,
         )
 

@@ -16,6 +16,8 @@ MAX_ALIASES = 10_000
 
 # In a list, 65,536 is two items. Commas with no space are let pass only where they cannot be grouping thousands.
 _THOUSANDS = re.compile(r"(?<!\S)([1-9][0-9]{0,2}(,[0-9]{3})+|\S*[0-9],0[0-9]{2}(,\S*)?)(?!\S)")
+_POWERS_OF_TWO = {str(2**power) for power in range(10)}
+"""[64,128,256] is a list to anyone."""
 
 _PASTED = {
     "\t": "YAML needs spaces, not tabs",
@@ -82,7 +84,8 @@ class Node:
         """A list's items. Anything else is a list of itself, unless `separators` show that a list was meant."""
         if isinstance(self._node, yaml.SequenceNode):
             items = [Node(item, self._file, self._merged) for item in self._node.value]
-            if grouped := _THOUSANDS.search(self._as_spaced(items)):
+            grouped = _THOUSANDS.search(self._as_spaced(items))
+            if grouped and not _POWERS_OF_TWO.issuperset(grouped[0].split(",")):
                 raise self.error(
                     f"the commas in {grouped[0]} could group thousands or separate items. "
                     "Write each number without commas, and put a space after each comma between items"

@@ -1,13 +1,17 @@
 """The sections on what a run did and did not cover."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.summaries import digest_disagreements, digests_by_case, support_matrix, unchecked_cases
 from collective_truth.backends import backend_for
-from collective_truth.plan.cases import parse_case
-from collective_truth.plan.collectives import COLLECTIVE_NAMES
+from collective_truth.evidence.spans import from_mask
+from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
+from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES
 from collective_truth.plan.dtypes import DTYPES, OPS
 from collective_truth.report import words
 from collective_truth.report.document import Section, Table, bullets
@@ -58,30 +62,58 @@ def untested_section(result: Result) -> Section:
     return Section("What was not tested", bullets(list(not_tested(result)), most=40))
 
 
+_MODES = {
+    "late": "async calls in flight",
+    "reused": "a buffer reused at once",
+    "side_stream": "side streams",
+    "graph": "graphs",
+}
+
+
+def _untested_transports(result: Result) -> Iterator[str]:
+    seen = {name.partition("/")[0] for trial in result.trials for name in trial.observed.transports}
+    names = {"P2P": "P2P", "SHM": "shared memory", "NET": "the network"}
+    if seen and (absent := [text for name, text in names.items() if name not in seen]):
+        why = " Ranks shared a GPU." if result.shared_device else ""
+        yield f"Transports that no log shows: {', '.join(absent)}.{why}"
+    elif result.shared_device and not seen:
+        yield "Transports between GPUs: ranks shared one."
+
+
+def _untested_axes(cases: Sequence[Case], world: int) -> Iterator[str]:
+    """From the cases that were really checked."""
+
+    def absent(field: str, known: Iterable[Any]) -> list[Any]:
+        used = {getattr(case, field) for case in cases}
+        return [value for value in known if value not in used]
+
+    collectives = absent("collective", COLLECTIVE_NAMES)
+    forms = [call for call in absent("call", COLLECTIVES) if COLLECTIVES[call].name not in collectives]
+    rooted = any(case.root is not None for case in cases)
+    axes = {
+        "Collectives": collectives + forms,
+        "Dtypes": absent("dtype", DTYPES),
+        "Ops": absent("op", OPS) if any(case.op for case in cases) else [],
+        "Roots": [words.ranks(roots)] if rooted and (roots := absent("root", range(world))) else [],
+        "Ordering": [_MODES[mode] for mode in absent("mode", MODES)],
+        "Layouts": absent("layout", LAYOUTS),
+        "Edge values": absent("values", VALUES),
+    }
+    options = {"group": "subgroups", "in_place": "in-place calls", "offset": "unaligned tensors"}
+    axes["Also"] = [text for field, text in options.items() if not any(getattr(case, field) for case in cases)]
+    yield from (f"{title}: {', '.join(values)}." for title, values in axes.items() if values)
+    yield f"Slots of more than {words.count(max((case.count for case in cases), default=0), 'element')}."
+
+
 def not_tested(result: Result) -> Iterator[str]:
     plan = result.plan
-    if plan.nproc == 1:
-        yield "Communication: there was one rank."
-    elif result.shared_device:
-        yield "P2P and shared memory: ranks shared a GPU under distinct host ids, so only sockets were tested."
+    yield from ["Communication: there was one rank."] if plan.nproc == 1 else _untested_transports(result)
     if plan.device == "cpu":
         yield "Any GPU, and any GPU library."
     if len(result.nodes) == 1:
         yield f"More than one node, or any world size but {plan.nproc}."
-    cases = [parse_case(text) for text in plan.cases]
-    axes = (("Collectives", COLLECTIVE_NAMES, "collective"), ("Dtypes", DTYPES, "dtype"), ("Ops", OPS, "op"))
-    for title, known, field in axes:
-        used = {getattr(case, field) for case in cases}
-        if (absent := [name for name in known if name not in used]) and used != {None}:
-            yield f"{title}: {', '.join(absent)}."
-    yield f"Slots of more than {words.count(max(case.count for case in cases), 'element')}."
-    suites = {
-        "layout": "strided tensors (layouts)",
-        "mode": "calls in flight (ordering)",
-        "values": "edge values (numerics)",
-    }
-    if others := [text for field, text in suites.items() if not any(getattr(case, field) for case in cases)]:
-        yield f"Other suites: {', '.join(others)}."
+    checked = from_mask(reduce(or_, (arm.checked for arm in result.arms)))
+    yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], plan.nproc)
     for word in ("unsupported", "skipped"):
         for reason, names in unchecked_cases(result, word).items():
             named = words.some(names, 1 if word == "unsupported" else 12)

@@ -3,6 +3,7 @@
 import shlex
 from typing import TYPE_CHECKING, Any
 
+from collective_truth.evidence.withheld import recorded_value
 from collective_truth.report import words
 from collective_truth.report.coverage import not_tested
 from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, bullets
@@ -92,16 +93,30 @@ def shrink_document(investigation: "Investigation") -> Document:
     )
 
 
+def _hangs(diagnosis: "Diagnosis") -> bool:
+    return diagnosis.verdict == "inconclusive" and diagnosis.hang is not None
+
+
+def _diagnosed(diagnosis: "Diagnosis") -> str:
+    return "communication hangs" if _hangs(diagnosis) else _ANSWERS[diagnosis.verdict]
+
+
 def _reason(diagnosis: "Diagnosis") -> str | None:
     if diagnosis.verdict != "inconclusive" or diagnosis.first is None:
         return diagnosis.obstacle
-    broken = next(iter(diagnosis.first.breaks), None)
-    detail = f" ({broken.case or broken.phase}: {broken.message.partition(chr(10))[0]})" if broken else ""
-    return diagnosis.first.doubts[0] + detail
+    if broken := diagnosis.hang or next(iter(diagnosis.first.breaks), None):
+        place = f"in {broken.case}" if broken.case else f"in the phase {broken.phase}"
+        return f"{place}: {broken.reason}" if diagnosis.hang else f"it failed {place}: {broken.reason}"
+    return diagnosis.first.doubts[0]
+
+
+def _workaround(diagnosis: "Diagnosis") -> dict[str, str] | None:
+    return {name: recorded_value(name, value) for name, value in (diagnosis.workaround or {}).items()} or None
 
 
 def _export(diagnosis: "Diagnosis") -> str | None:
-    return f"export {shlex.join(map('='.join, diagnosis.workaround.items()))}" if diagnosis.workaround else None
+    switch = _workaround(diagnosis)
+    return f"export {shlex.join(map('='.join, switch.items()))}" if switch else None
 
 
 def _not_covered(diagnosis: "Diagnosis") -> list[str]:
@@ -111,9 +126,9 @@ def _not_covered(diagnosis: "Diagnosis") -> list[str]:
 def doctor_json(diagnosis: "Diagnosis") -> dict[str, Any]:
     return {
         "verdict": diagnosis.verdict,
-        "answer": _ANSWERS[diagnosis.verdict],
+        "answer": _diagnosed(diagnosis),
         "reason": _reason(diagnosis),
-        "workaround": diagnosis.workaround,
+        "workaround": _workaround(diagnosis),
         "export": _export(diagnosis),
         "not_covered": _not_covered(diagnosis),
         "runs": [result.to_json() for result in (diagnosis.first, *diagnosis.comparisons) if result],
@@ -122,7 +137,8 @@ def doctor_json(diagnosis: "Diagnosis") -> dict[str, Any]:
 
 def doctor_document(diagnosis: "Diagnosis") -> Document:
     reason, first, export = _reason(diagnosis), diagnosis.first, _export(diagnosis)
-    title = _ANSWERS[diagnosis.verdict].capitalize() + (f", because {reason}" if reason else "") + "."
+    joint = ", " if _hangs(diagnosis) else ", because "
+    title = _diagnosed(diagnosis).capitalize() + (joint + reason.removesuffix(".") if reason else "") + "."
     if first is None:
         return Document(title, [], [])
     rows = [

@@ -1,7 +1,9 @@
 """What a plan would run."""
 
 import json
+from dataclasses import replace
 
+from collective_truth.evidence.withheld import without_secrets
 from collective_truth.plan.model import Plan
 from collective_truth.report import words
 from collective_truth.report.document import Document, Paragraph, Section, Table, bullets
@@ -9,6 +11,7 @@ from collective_truth.report.text import as_text
 
 
 def preview(plan: Plan, format: str) -> str:
+    plan = replace(plan, arms=without_secrets(plan.arms))
     if format == "json":
         return json.dumps(plan.to_json())
     trials = sum(arm.repeats for arm in plan.arms)

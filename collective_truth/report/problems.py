@@ -33,7 +33,7 @@ def _finding_item(result: Result, group: FindingGroup) -> Item:
     if smallest.kind == "copy-broken" and smallest.collective:
         details.append(f"On this rank {KINDS['copy-broken']}.")
     if group.bug:
-        details.append(f"Matches a public report: {group.bug.title}")
+        details.append(f"Looks like a public report: {group.bug.title}")
     return Item(text, details, group.bug.url if group.bug else None, words.replay_command(result, smallest))
 
 
@@ -58,7 +58,9 @@ def breaks_section(result: Result) -> Section:
         place = f"case {first.case}" if first.case else f"phase {first.phase}"
         times = words.count(len(like), "time")
         text = f"{first.outcome} in {place}, from {words.ranks(first.origin)}: {times}, under {arms}"
-        blocks.append(Bullets([Item(text, first.message.splitlines()[:3])]))
+        blocks.append(
+            Bullets([Item(text, list(dict.fromkeys([*first.reason.splitlines(), *first.message.splitlines()[:3]])))])
+        )
         if first.outcome == "hang":
             blocks += _stacks(first)
     return Section("Hangs and errors", blocks)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from collective_truth.analysis.fingerprints import describe_groups, group_alike
 from collective_truth.analysis.result import OUTCOMES, ArmResult, Result
+from collective_truth.plan.cases import parse_case
 from collective_truth.report import words
 from collective_truth.report.coverage import digests_section, matrix_section, tuning_section, untested_section
 from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, bullets
@@ -26,13 +27,35 @@ def headline(result: Result) -> str:
     if "script" in result.header and result.verdict != "inconclusive":
         return script_headline(result, starts)
     if result.verdict == "clean":
-        bound = words.percent(result.bound)
-        return f"CLEAN: corruption was not observed in {starts}, which at 95% confidence still allows {bound} to fail"
+        where = " in one arm" if len(result.arms) > 1 else ""
+        bound = f"which at 95% confidence still allows {words.percent(result.bound)} to fail{where}"
+        return "; ".join([f"CLEAN: corruption was not observed in {starts}, {bound}", *_thin_coverage(result)])
     if result.verdict == "inconclusive":
         return f"INCONCLUSIVE: {result.doubts[0]}"
     if result.findings and all(finding.kind == "copy-broken" for finding in result.findings):
         return f"CORRUPT: plain host-device copies are broken in {wrong} of {starts}; the collective is not to blame"
     return f"CORRUPT: wrong data in {wrong} of {starts}"
+
+
+def _thin_coverage(result: Result) -> Iterator[str]:
+    """What would make "clean" mean much less than it seems to."""
+    if result.plan.nproc == 1:
+        yield "there was one rank, so nothing was communicated"
+    cases = list(map(parse_case, result.plan.cases))
+    software = [record for trial in result.trials for record in trial.software]
+    own = {
+        k: v for record in software for key in ("overrides", "idle_overrides") for k, v in record.get(key, {}).items()
+    }
+    meant = {
+        function: [n for n, case in enumerate(cases) if name in case.row.functions] for name, function in own.items()
+    }
+    for who, numbers in {**meant, "the library": list(range(len(cases)))}.items():
+        checked = {arm.name: sum(arm.checked >> number & 1 for number in numbers) for arm in result.arms}
+        arm, fewest = min(checked.items(), key=lambda entry: entry[1])
+        if 2 * fewest < len(numbers):
+            where = f" in arm {arm}" if fewest < max(checked.values()) else ""
+            yield f"{who} was checked in only {fewest:,} of {words.count(len(numbers), 'case')}{where}"
+            return
 
 
 def run_document(result: Result) -> Document:
@@ -117,6 +140,8 @@ def stack_lines(result: Result) -> Iterator[str]:
     yield from {
         f"FlagGems: {state}." for record in software if (state := record.get("flaggems", "")).startswith("enabled")
     }
+    distrusted = {record["kernel_distrust"] for record in software if "kernel_distrust" in record}
+    yield from (f"The host checked large cases in place of the kernel: {reason}" for reason in sorted(distrusted))
     if any(record.get("opened_early") for record in software):
         yield "Importing torch had already opened the GPU driver, before the trial's turn."
     if inherited := [

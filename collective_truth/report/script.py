@@ -41,5 +41,5 @@ def script_sections(result: Result) -> list[Section]:
         claims.append(f"MISSED: it claimed a pass in {trials} in which a planted fault fired on {words.ranks(ranks)}.")
     lines = list(script_lines(result))
     if result.shared_device:
-        lines.append("Ranks shared a GPU under distinct host ids, so only sockets were tested.")
+        lines.append("Ranks shared a GPU, so no transport between two GPUs was tested.")
     return [Section("The script", bullets(lines)), Section("What it claimed", bullets(claims))]

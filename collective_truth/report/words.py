@@ -33,9 +33,14 @@ def ranks(numbers: Iterable[int]) -> str:
 
 
 def library(result: Result) -> str:
-    """The library and its version, from its own log where it writes one."""
+    """The library and each version of it that ran, from its own log where it writes one."""
+    seen = [trial.observed for trial in result.trials if trial.observed.library] or [Observed()]
+    named = dict.fromkeys(_library(result, each) for each in seen if each.version or each.inner)
+    return " and ".join(named) or _library(result, seen[0])
+
+
+def _library(result: Result, seen: Observed) -> str:
     title = backend_for(result.plan.backend).title
-    seen = next((arm.observed for arm in result.arms if arm.observed.library), Observed())
     version = result.fingerprint.get(f"{result.plan.backend}.version") if seen.inner else seen.version
     return " ".join(
         filter(None, [title, version, seen.build and f"({seen.build})", seen.inner and f"over {seen.inner}"])
@@ -46,7 +51,8 @@ def hardware(result: Result) -> str:
     facts = result.fingerprint
     if result.plan.device == "cpu":
         return "CPU"
-    name = facts.get("device.0.name", result.plan.device)
+    index = next((index for node in result.nodes for index in node["devices"]), 0)
+    name = facts.get(f"device.{index}.name", result.plan.device)
     return f"one shared {name}" if result.shared_device and facts.get("device.count") == "1" else name
 
 

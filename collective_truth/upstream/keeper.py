@@ -17,12 +17,15 @@ from typing import Any
 
 from collective_truth.backends import backend_for
 from collective_truth.evidence.folder import whole_lines
+from collective_truth.evidence.inherited import LIBRARY_PREFIXES
 from collective_truth.evidence.portable import Portable
+from collective_truth.evidence.withheld import Secrets
 from collective_truth.launch.environment import inherited_environment
-from collective_truth.launch.lifetime import describe_exit, die_with_parent
+from collective_truth.launch.lifetime import describe_exit, die_with_parent, python_running
 from collective_truth.launch.processes import Interpreter, Recipe
 from collective_truth.launch.recorder import LaunchRecorder, RankFiles
 from collective_truth.launch.watchdog import Ending, Watchdog
+from collective_truth.plan.model import Arm
 from collective_truth.upstream.pins import COPY
 from collective_truth.worker.order import Order
 
@@ -44,7 +47,7 @@ class _ScriptProcess(Interpreter):
         arguments = map(str, (self._script, theirs.fileno(), os.getpid()))
         with theirs, order.log("output").open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "collective_truth.upstream.shim", *arguments],
+                [*python_running("collective_truth.upstream.shim"), *arguments],
                 env=self.recipe.env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -77,6 +80,9 @@ class _Peers:
 
     def stalled(self) -> None:
         self._stop.touch()
+
+    def are_running(self) -> bool:
+        return True
 
 
 def _watch(order: Order, script: Path, peers: _Peers, recorder: LaunchRecorder) -> Ending:
@@ -115,7 +121,8 @@ def main(scratch: Path) -> None:
         files.record("start", **job["start"])
         # The fingerprint has the library's hash, unless the arm makes the loader find another.
         hashes = rank == 0 and any(name.startswith("LD_") for name in order.env)
-        recorder = LaunchRecorder(files, job["start"]["launch"], (), (), hashes)
+        secrets = Secrets.around([Arm("", 0, order.env)], LIBRARY_PREFIXES)
+        recorder = LaunchRecorder(files, job["start"]["launch"], (), (), hashes, secrets)
         ending = _watch(order, folder / COPY, peers, recorder)
         streams = ("output", *backend_for(order.backend, order.device).debug_file_variables)
         recorder.finish(ending, {stream: whole_lines(order.log(stream)) for stream in streams})

@@ -14,10 +14,11 @@ from collective_truth.errors import Interrupted, UsageError
 from collective_truth.evidence.folder import JOURNAL, Appender, claim, default_folder, new_header, now
 from collective_truth.evidence.portable import Portable
 from collective_truth.evidence.seal import seal
-from collective_truth.launch.choice import candidates, survey_here
+from collective_truth.launch.choice import candidates, plan_for, survey_here
+from collective_truth.launch.hangs import STRIKES
 from collective_truth.launch.progress import Progress
 from collective_truth.launch.recorder import RankFiles
-from collective_truth.launch.trials import STRIKES, schedule
+from collective_truth.launch.trials import schedule
 from collective_truth.plan.model import Plan
 from collective_truth.plan.request import Request
 from collective_truth.upstream.pins import COPY
@@ -44,7 +45,7 @@ def run_script(
         request.resolve(candidates(request)[0], "cpu", request.nproc)
     backend, found = survey_here(request, fingerprint=True)
     gpus = len(found["identities"])
-    plan = replace(request.resolve(backend, found["device"], request.nproc or max(2, gpus)), cold="torchrun")
+    plan = replace(plan_for(request, backend, found["device"], request.nproc or max(2, gpus)), cold="torchrun")
     if not request.backends and backend == "gloo":
         progress.say("torch sees no GPU, so this tests Gloo on the CPU")
 
@@ -57,7 +58,7 @@ def run_script(
     for rank in ranks:
         with closing(RankFiles(folder, rank, Portable(), copied=False)) as files:
             files.record("opened", run=header["run"], rank=rank, session=0, variables=trials.harness(rank))
-    devices = [rank % max(1, gpus) for rank in ranks]
+    devices = [found["indexes"][rank % gpus] if gpus else 0 for rank in ranks]
     node = {"name": socket.gethostname(), "ranks": ranks, "devices": devices, "fingerprint": found["fingerprint"]}
     with closing(Appender(folder / JOURNAL, Portable(), wait=False)) as journal:
         journal.record("session", session=0, time=now(), shared_device=sharers > 1, nodes=[node])

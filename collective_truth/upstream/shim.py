@@ -11,7 +11,7 @@ from functools import cache
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
-from collective_truth.launch.lifetime import die_with_parent
+from collective_truth.launch.lifetime import die_with_parent, preloads, require_loaded
 from collective_truth.launch.wire import receive
 from collective_truth.worker.events import Events
 from collective_truth.worker.order import Order
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 def _prepare(order: Order, events: Events, while_running: ExitStack) -> None:
+    preloaded = require_loaded(preloads())
+
     import torch
     import torch.distributed as dist
 
@@ -32,7 +34,8 @@ def _prepare(order: Order, events: Events, while_running: ExitStack) -> None:
     from collective_truth.worker.stack import loaded_libraries
 
     backend, kind, devices = backend_for(order.backend, order.device), str(order.device), None
-    import_all([*backend.imports, *order.imports])
+    import_all(backend, order.imports)
+    sys.path.append(os.getcwd())  # a script may import its neighbours
     events.emit("phase", name="init")
 
     @cache
@@ -49,7 +52,7 @@ def _prepare(order: Order, events: Events, while_running: ExitStack) -> None:
     @cache
     def started() -> None:
         facts = backend.ask_group(dist.group.WORLD, device.torch_device)
-        events.emit("software", started=True, libraries=loaded_libraries(backend.libraries), **facts)
+        events.emit("software", started=True, libraries=[*preloaded, *loaded_libraries(backend.libraries)], **facts)
         events.emit("phase", name="script")
 
     map_start(backend.torch_backend, order.lazy, devices, note, started)

@@ -12,7 +12,7 @@ from collective_truth.backends import backend_for
 from collective_truth.errors import Interrupted
 from collective_truth.evidence.folder import whole_lines
 from collective_truth.launch.environment import arm_variables, base_environment, harness_variables
-from collective_truth.launch.lifetime import kill_tree
+from collective_truth.launch.lifetime import kill_tree, python_running
 from collective_truth.launch.torchrun import outside_any_job, torchrun_command
 from collective_truth.plan.model import Arm, Plan
 from collective_truth.upstream.keeper import JOB, OUTCOME
@@ -80,7 +80,10 @@ class ScriptTrials:
 
     def _torchrun(self, scratch: Path, patience: float) -> str:
         """What torchrun itself printed."""
-        log, keeper = scratch / "torchrun.log", ["-m", "collective_truth.upstream.keeper", str(scratch)]
+        log, keeper = (
+            scratch / "torchrun.log",
+            ["--no-python", *python_running("collective_truth.upstream.keeper"), str(scratch)],
+        )
         with log.open("wb") as output:
             torchrun = subprocess.Popen(
                 [*torchrun_command(self._plan.nproc), f"--log-dir={scratch / 'torchrun'}", *keeper],

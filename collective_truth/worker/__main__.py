@@ -12,9 +12,11 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from collective_truth.launch.lifetime import die_with_parent
+from collective_truth.launch.lifetime import die_with_parent, preloads, require_loaded
 from collective_truth.launch.wire import receive, send
 from collective_truth.worker.order import EXIT_ERROR, Order
+
+_PRELOADS = preloads()
 
 
 def carry_out(order: Order) -> NoReturn:
@@ -47,11 +49,12 @@ def _work(order: Order) -> int:
     events.emit("phase", name="import")
     opened_early = holds_gpu_driver()
     try:
-        backend = backend_for(order.backend, order.device)
-        import_all([*backend.imports, *order.imports])
+        backend, preloaded = backend_for(order.backend, order.device), require_loaded(_PRELOADS)
+        import_all(backend, order.imports)
         if not order.probe:
-            run_trial(order, backend, events, opened_early)
-        events.emit("probed", **probe(backend))
+            run_trial(order, backend, events, opened_early, preloaded)
+        found = probe(backend)
+        events.emit("probed", **found | {"libraries": sorted({*preloaded, *found["libraries"]})})
         events.emit("finished")
         return 0
     except Exception as error:

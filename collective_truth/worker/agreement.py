@@ -2,9 +2,14 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
+
+from collective_truth.launch.lifetime import Stopwatch
+
+_NO = 1 << 32
+"""Added to a ballot's count by a rank that votes no."""
 
 
 class NoAgreement(Exception):
@@ -14,26 +19,49 @@ class NoAgreement(Exception):
 class Agreement:
     def __init__(self, store: dist.Store, rank: int, patience: float) -> None:
         self._store, self._rank, self._patience = store, rank, patience
+        self._keys: set[str] = set()
+        self._ballots = 0
 
     def gather(self, topic: str, mine: str, ranks: Sequence[int], at_most: float = math.inf) -> list[str]:
         """What each of `ranks` says on `topic`, which must be new."""
-        keys = [f"agree/{topic}/{rank}" for rank in ranks]
-        self._store.set(f"agree/{topic}/{self._rank}", f"={mine}")
-        self._wait(keys, ranks, min(self._patience, at_most))
+        keys, patience = [f"agree/{topic}/{rank}" for rank in ranks], min(self._patience, at_most)
+        self._keys.update(keys)
+        if self._rank in ranks:
+            self._store.set(f"agree/{topic}/{self._rank}", f"={mine}")
+        if not _wait(lambda: self._store.check(keys), patience):
+            silent = [rank for rank, key in zip(ranks, keys, strict=True) if not self._store.check([key])]
+            raise NoAgreement(f"no word from rank {', '.join(map(str, silent))} in {patience:g} s")
         return [self._store.get(key).decode()[1:] for key in keys]
 
-    def meet(self, topic: str, world: int) -> None:
-        """Return once every rank has come. Only the watchdog ends this wait."""
-        if self._store.add(f"meet/{topic}", 1) == world:
-            self._store.set(f"met/{topic}", "=")
-        self._wait([f"met/{topic}"], (), math.inf)
+    def vote(self, yes: bool, world: int, patience: float | None = None) -> bool:
+        """Whether all `world` ranks say yes. All get the same answer: if one gives up, so does one that comes late."""
+        self._ballots += 1
+        count, result = f"vote/{self._ballots}", f"result/{self._ballots}"
+        self._keys.update((count, result))
+        total = self._store.add(count, 1 if yes else 1 + _NO)
+        if total % _NO == world:
+            verdict = "yes" if total == world else "no"
+        else:
+            _wait(lambda: self._store.check([result]), self._patience if patience is None else patience)
+            verdict = "absent"  # which stands only if nothing else does yet
+        decided = self._store.compare_set(result, "", verdict)
+        if decided == b"absent":
+            raise NoAgreement("not every rank answered in time")
+        return decided == b"yes"
 
-    def _wait(self, keys: list[str], ranks: Sequence[int], patience: float) -> None:
-        started = time.monotonic()
-        # Polled, because a FileStore's own wait sleeps 10 ms at a time.
-        while not self._store.check(keys):
-            waited = time.monotonic() - started
-            if waited > patience:
-                silent = [rank for rank, key in zip(ranks, keys, strict=True) if not self._store.check([key])]
-                raise NoAgreement(f"no word from rank {', '.join(map(str, silent))} in {patience:g} s")
-            time.sleep(min(0.05, 0.0001 + waited / 10))
+    def leave(self, ranks: Sequence[int]) -> None:
+        """The first rank goes last, since it may be the store's server, and takes every key away."""
+        self._store.add("left", 1)
+        if self._rank == ranks[0] and _wait(lambda: self._store.add("left", 0) == len(ranks), self._patience):
+            for key in (*self._keys, "left"):
+                self._store.delete_key(key)
+
+
+def _wait(condition: Callable[[], bool], patience: float) -> bool:
+    """Polled, because a FileStore's own wait sleeps 10 ms at a time."""
+    stopwatch = Stopwatch()
+    while not condition():
+        if (waited := stopwatch.read()) > patience:
+            return False
+        time.sleep(min(0.05, 0.0001 + waited / 10))
+    return True

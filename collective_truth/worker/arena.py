@@ -9,14 +9,13 @@ import torch
 
 from collective_truth.oracle.blueprint import Blueprint, TensorPlace
 from collective_truth.oracle.comparison import Difference
+from collective_truth.plan.cases import KERNEL_THRESHOLD
 from collective_truth.worker.device import Device
 from collective_truth.worker.transfer import InPlace, Staged, Transfer
 
 if TYPE_CHECKING:
     from collective_truth.worker.accelerated import Accelerated
 
-KERNEL_THRESHOLD = 64 << 20
-"""Below this, staging through the host costs less than loading the kernel."""
 KERNEL_DEVICES = ("cuda",)
 """ROCm's devices go by this name too."""
 _HOLE = 4 * 512

@@ -1,8 +1,7 @@
 """Runs cases on a live process group and judges each against constructed truth."""
 
-import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import chain
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from collective_truth.backends import BACKENDS, Backend
 from collective_truth.oracle.blueprint import Blueprint, bytes_needed
 from collective_truth.oracle.comparison import examine
 from collective_truth.oracle.diagnosis import Context
@@ -23,11 +23,12 @@ from collective_truth.worker import ordering
 from collective_truth.worker.agreement import Agreement, NoAgreement
 from collective_truth.worker.arena import Arena, Arenas
 from collective_truth.worker.boundary import reduce_op
+from collective_truth.worker.faults import InjectedRefusal
 from collective_truth.worker.recovery import recover
 
 _ALWAYS_FITS = 128 << 20
 _REMEMBERED_CALLS = 4
-_REFUSAL_SECONDS = 10
+REFUSAL_SECONDS = 10
 """Ranks that also refuse do so at once; those that do not are blocked in the call."""
 
 
@@ -55,6 +56,23 @@ class _Refused(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Refusals:
+    """Which exceptions mean "not supported". Any other is an error."""
+
+    backend: Backend
+    overridden: Collection[str]
+    logged: Callable[[], str] = str
+    """What the library has logged since this was last called."""
+
+    def reason(self, case: Case, error: Exception) -> str | None:
+        # torch raises NotImplementedError for failures too, so only somebody's own code may decline with it.
+        own = self.backend.name not in BACKENDS or any(name in self.overridden for name in case.row.functions)
+        if isinstance(error, InjectedRefusal) or (own and isinstance(error, NotImplementedError)):
+            return str(error).strip().partition("\n")[0][:200] or "not implemented"
+        return self.backend.refusal_in(str(error), self.logged())
+
+
 @dataclass
 class Checker:
     arenas: Arenas
@@ -65,8 +83,7 @@ class Checker:
     members: Sequence[int]
     """torch's global rank -> the rank that reports name."""
     agreement: Agreement
-    refusal: Callable[[Exception], str | None]
-    """The reason, if this exception is one that the backend is known to refuse calls with."""
+    refusals: Refusals
     on_finding: Callable[[dict[str, Any]], None]
     _teams: dict[str | None, Team | None] = field(default_factory=dict)
     _refused: set[Case] = field(default_factory=set)
@@ -86,7 +103,7 @@ class Checker:
             return self._without_call(case, team) if case.mode == NO_CALL else self._rounds(case, team)
         except _Refused as refused:
             try:
-                self.agreement.gather(f"refused/{case.id}", "", team.ranks, at_most=_REFUSAL_SECONDS)
+                self.agreement.gather(f"refused/{case.id}", "", team.ranks, at_most=REFUSAL_SECONDS)
             except NoAgreement as silence:
                 raise LoneRefusal(f"this rank refused the call ({refused}), but had {silence}") from refused.__cause__
             if case.row.batched and not self.arenas.device.is_host:
@@ -128,7 +145,7 @@ class Checker:
                 self.arenas.prepare(Blueprint(Truth(self.trial, case, first.world, n) if n else first, team.me))
                 for n in range(start, start + at_once)
             ]
-            self._issue_all(case, team, arenas)
+            self._issue_all(case, team, arenas, may_refuse=start == 0)
             for position, arena in enumerate(arenas):
                 # Later rounds still run after a finding, to stay in step with the other ranks.
                 wrong = wrong or self._is_wrong(arena, team, arenas[position + 1 :])
@@ -140,24 +157,29 @@ class Checker:
             del arenas, arena  # or the next round would need room for two
         return Outcome("wrong" if wrong else "pass", nbytes, digest)
 
-    def _issue_all(self, case: Case, team: Team, arenas: list[Arena]) -> None:
+    def _issue_all(self, case: Case, team: Team, arenas: list[Arena], may_refuse: bool) -> None:
         options = {"group": team.group, "op": reduce_op(case.op)} if case.op else {"group": team.group}
 
         def issue(arena: Arena, **more: Any) -> Any:
-            return case.row.call(
-                self.functions, Call(arena.blueprint.seat, *arena.tensors(), team.ranks, options | more)
-            )
+            nonlocal may_refuse
+            call = Call(arena.blueprint.seat, *arena.tensors(), team.ranks, options | more)
+            work = case.row.call(self.functions, call)
+            # Having made this very call, a library cannot say that it lacks it. An async call may refuse at its
+            # wait, and capturing is another matter.
+            may_refuse = may_refuse and case.mode in ("late", "graph")
+            return work
 
         def spare() -> Arena:
             return self.arenas.prepare(Blueprint(Truth(self.trial, case, len(team.ranks), 2**20), team.me))
 
+        self.refusals.logged()  # earlier lines are no reason for this call
         try:
             if case.mode:
                 ordering.MODES[case.mode](self.arenas.device, arenas, spare, issue)
             else:
                 issue(arenas[0])
         except Exception as error:
-            if reason := self.refusal(error):
+            if may_refuse and (reason := self.refusals.reason(case, error)):
                 raise _Refused(reason) from error
             raise
         self.arenas.device.synchronize()
@@ -183,13 +205,3 @@ def _results(arena: Arena) -> list[Message]:
 def _digest(arena: Arena) -> str:
     output = arena.tensors()[1][0].cpu().contiguous().view(-1).view(torch.uint8)
     return sha256(output.numpy().data).hexdigest()[:16]
-
-
-def refusal_reason(error: Exception, recognises: Callable[[str], bool], logged: str = "") -> str | None:
-    """The line of the exception, or of what the library logged during the call, that says "not supported"."""
-    lines = [line.strip() for line in f"{error}\n{logged}".splitlines() if line.strip()]
-    if isinstance(error, NotImplementedError):
-        return lines[0][:200] if lines else "not implemented"
-    line = next((line for line in lines if recognises(line)), None)
-    # Without its sizes and indexes, one reason stands for many cases.
-    return line and re.sub(r"[^ -~]| at index .*", " ", line.rpartition(" WARN ")[2][:200]).strip()

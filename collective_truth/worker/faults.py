@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def _flip_last(call: "Intercepted") -> None:
     for slot in call.received[-1:]:
-        slot.flip(slot.elements - 1)
+        slot.flip(slot.elements - 1 if call.element is None else call.element % slot.elements)
 
 
 def _flip_incoming(call: "Intercepted") -> None:
@@ -144,9 +144,13 @@ def _exit_silently(call: "Intercepted") -> None:
     os._exit(0)
 
 
+class InjectedRefusal(NotImplementedError):
+    """Stands for a message that the backend is known to refuse calls with."""
+
+
 def _refuse(call: "Intercepted") -> None:
     call.fired()
-    raise NotImplementedError("injected: this rank alone refuses the call")
+    raise InjectedRefusal("injected: this rank alone refuses the call")
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class Injector:
             me=self.rank,
             run_size=self.run_size,
             only_source=injection.source,
+            element=injection.at,
             fired=fired,
             memory=self._memory.setdefault(spec, {}),
             in_flight=self._in_flight,

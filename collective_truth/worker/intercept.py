@@ -78,6 +78,7 @@ class Intercepted:
     me: int
     run_size: int
     only_source: int | None
+    element: int | None
     fired: Callable[[], None]
     memory: dict[str, Any]
     """Kept from call to call, for this fault alone."""

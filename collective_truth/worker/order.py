@@ -33,7 +33,11 @@ class Order:
     lazy: bool = False
     reverse_devices: bool = False
     timeout: float = 0
+    """For each step of the start."""
     case_timeout: float = 0
+    short_timeout: float = 0
+    hurried: list[int] = field(default_factory=list)
+    """Positions of the cases that are expected to hang, and get `short_timeout`."""
 
     @property
     def events(self) -> Path:

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from collective_truth.errors import require_known
+from collective_truth.plan.collectives import FUNCTIONS, function_name
 
 OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 
 def canonical_name(name: str) -> str:
-    from collective_truth.worker.signatures import FUNCTIONS, NEWER_NAMES
-
-    older = {newer: older for older, newer in NEWER_NAMES.items()}
-    return require_known("torch.distributed function", older.get(name, name), FUNCTIONS)
+    return require_known("torch.distributed function", function_name(name), FUNCTIONS)
 
 
 def override(name: str, function: Callable[..., Any]) -> None:

@@ -1,6 +1,6 @@
 """What a throwaway process can say about the devices and the software. A supervisor never asks them itself."""
 
-import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -20,15 +20,32 @@ from collective_truth.worker.stack import loaded_libraries, torch_fingerprint
 _NO_UUID = re.compile(r"(5858)?[0-]*|(GPU-)?XX")
 
 
-def import_all(modules: Sequence[str]) -> None:
-    """Each is a module's name, or the path of a Python file."""
-    for module in modules:
+def import_all(backend: Backend, modules: Sequence[str]) -> None:
+    """The backend's own, then the user's: each a module's name, or the path of a Python file."""
+    for module in (*backend.imports, *modules):
         try:
-            if module.endswith(".py"):
-                sys.path.insert(0, str(Path(module).resolve().parent))
-            importlib.import_module(Path(module).stem if module.endswith(".py") else module)
+            if module in backend.imports:
+                importlib.import_module(module)
+            else:
+                _import_users(module)
         except Exception as error:
             raise UsageError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+
+
+def _import_users(module: str) -> None:
+    """Its folder comes first on the path only meanwhile, so that it shadows nothing that we import later."""
+    file = Path(module).resolve() if module.endswith(".py") else None
+    sys.path.insert(0, folder := str(file.parent if file else Path.cwd()))
+    if file is None:
+        importlib.import_module(module)
+    elif getattr(sys.modules.get(file.stem), "__file__", None) != str(file):
+        spec = importlib.util.spec_from_file_location(file.stem, file)
+        assert spec and spec.loader
+        loaded = importlib.util.module_from_spec(spec)
+        sys.modules.setdefault(file.stem, loaded)  # a module of that name, such as `queue`, keeps its place
+        spec.loader.exec_module(loaded)
+    sys.path.remove(folder)
+    sys.path.append(folder)
 
 
 def holds_gpu_driver() -> bool:

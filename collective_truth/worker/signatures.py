@@ -8,37 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from collective_truth.plan.collectives import FUNCTIONS, NEWER_NAMES
+
 Part = tuple[torch.Tensor, int | None]
 """A slot, and the rank that it came from where there is just one."""
-
-# Function -> the collective it belongs to. Its first two arguments are its tensors.
-FUNCTIONS = {
-    "all_gather": "all_gather",
-    "all_gather_into_tensor": "all_gather",
-    "all_reduce": "all_reduce",
-    "reduce": "reduce",
-    "broadcast": "broadcast",
-    "reduce_scatter": "reduce_scatter",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "all_to_all": "all_to_all",
-    "all_to_all_single": "all_to_all",
-    "gather": "gather",
-    "scatter": "scatter",
-    "send": "send_recv",
-    "recv": "send_recv",
-    "batch_isend_irecv": "batch_isend_irecv",
-}
-# Function -> the rows that call it, where those are not all the forms of its collective.
-_ONLY_ROWS = {
-    "all_gather": ["all_gather.list", "all_gather.uneven"],
-    "all_gather_into_tensor": ["all_gather.single"],
-    "reduce_scatter": ["reduce_scatter.list"],
-    "reduce_scatter_tensor": ["reduce_scatter.single"],
-    "all_to_all": ["all_to_all.list"],
-    "all_to_all_single": ["all_to_all.single", "all_to_all.uneven"],
-}
-CALLED_BY = {name: _ONLY_ROWS.get(name, [collective]) for name, collective in FUNCTIONS.items()}
-NEWER_NAMES = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
 
 _SIGNATURES = {name: inspect.signature(getattr(dist, name)) for name in FUNCTIONS}
 
@@ -55,7 +28,7 @@ def traffic(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Traff
     bound = _SIGNATURES[function].bind(*args, **kwargs)
     bound.apply_defaults()
     named = bound.arguments
-    first, *rest = named.values()
+    first, *rest = named.values()  # a function's first two arguments are its tensors
     second = rest[0] if rest else None
     group = first[0].group if function == "batch_isend_irecv" else named["group"]
     ranks, me = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()

@@ -4,20 +4,20 @@ import re
 import sys
 from collections.abc import Iterator
 
-from collective_truth.backends import BACKENDS
 from collective_truth.errors import UsageError
+from collective_truth.evidence.inherited import LIBRARY_PREFIXES
+from collective_truth.evidence.withheld import is_withheld
 from collective_truth.plan.model import Plan
 from collective_truth.report.document import printable
 
 _NAMES_CODE = re.compile(
     r"^(LD_|DYLD_|PYTHON|HOME$|CC$|CXX$)|PATH|PLUGIN|PRELOAD|LIB|FILE|DIR|DUMP|CONF|TOOL|INJECT|COMM_ID"
 )
-_LIBRARY_PREFIXES = tuple({prefix for row in BACKENDS.values() for prefix in row.prefixes})
 
 
 def _is_harmless(name: str, value: str) -> bool:
     """Only a number, or a plain word for a library, is known not to name a file or a host."""
-    plain = r"[\w,^=+-]*" if name.startswith(_LIBRARY_PREFIXES) else r"[0-9,-]*"
+    plain = r"[\w,^=+-]*" if name.startswith(LIBRARY_PREFIXES) else r"[0-9,-]*"
     return bool(re.fullmatch(r"[A-Za-z_]\w*", name) and re.fullmatch(plain, value)) and not _NAMES_CODE.search(
         name.upper()
     )
@@ -26,7 +26,8 @@ def _is_harmless(name: str, value: str) -> bool:
 def risks(plan: Plan) -> Iterator[str]:
     yield from (f"import {module}" for module in plan.imports)
     variables = dict.fromkeys(pair for arm in plan.arms for pair in arm.env.items())
-    yield from (f"{name}={value}" for name, value in variables if not _is_harmless(name, value))
+    # A withheld value comes from this user's own environment.
+    yield from (f"{k}={v}" for k, v in variables if not _is_harmless(k, v) and not is_withheld(v))
 
 
 def require_consent(plan: Plan, trusted: bool) -> None:
