@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT, command
 from markdown_it import MarkdownIt
 
@@ -17,6 +18,7 @@ from collective_truth.worker.faults import FAULTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = {"collective-truth": "collective_truth", "torchrun": "torch.distributed.run", "pytest": "pytest"}
+GPU_BUILD_WITHOUT_A_GPU = torch.backends.cuda.is_built() and not torch.cuda.is_available()
 
 
 def examples(page):
@@ -38,7 +40,10 @@ def test_examples(page, tmp_path):
         for line in lines:
             program, *words = shlex.split(line, comments=True) + ["--dry-run"] * ("# on a GPU" in line)
             ran = command(*words, prefix=[sys.executable, "-m", MODULES[program]], cwd=tmp_path)
-            assert ran.code == int((re.search(r"# exits (\d)", line) or "00")[1]), f"{line}\n{ran.out}\n{ran.err}"
+            if words == ["doctor"] and GPU_BUILD_WITHOUT_A_GPU:  # Gloo's health is no answer to a question about GPUs
+                assert ran.code == 3 and "torch sees none" in ran.out, f"{ran.out}\n{ran.err}"
+            else:
+                assert ran.code == int((re.search(r"# exits (\d)", line) or "00")[1]), f"{line}\n{ran.out}\n{ran.err}"
         if language == "python":
             ran = command(text, prefix=[sys.executable, "-c"], cwd=tmp_path)
             assert ran.code == 0, ran.err
