@@ -3,14 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from collective_truth.errors import CorruptionError, InconclusiveError, UsageError
+from collective_truth.errors import UsageError
 from collective_truth.version import __version__
 
 if TYPE_CHECKING:
-    from collective_truth.analysis.result import Finding, Result
-    from collective_truth.analysis.verdict import load
-    from collective_truth.api import run
-    from collective_truth.preflight import Check, check
+    from collective_truth.analysis.result import Finding
+    from collective_truth.api import Check, CorruptionError, InconclusiveError, Result, load, run
+    from collective_truth.preflight import check
     from collective_truth.worker.overrides import override
 
 __all__ = [
@@ -28,18 +27,10 @@ __all__ = [
 ]
 
 # Imported on first use: reading a run must not import torch, and --help must import almost nothing.
-_HOMES = {
-    "Check": "preflight",
-    "check": "preflight",
-    "Finding": "analysis.result",
-    "Result": "analysis.result",
-    "load": "analysis.verdict",
-    "override": "worker.overrides",
-    "run": "api",
-}
+_HOMES = {"check": "preflight", "override": "worker.overrides"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

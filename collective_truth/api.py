@@ -1,17 +1,72 @@
 """Running and reading sweeps from Python."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from collective_truth.analysis.result import Result
+from collective_truth.analysis import result as judged
+from collective_truth.analysis import verdict
+from collective_truth.analysis.result import Finding
+from collective_truth.conductor.job import Job
+from collective_truth.conductor.progress import Progress, for_terminal
 from collective_truth.errors import UsageError
-from collective_truth.launch.progress import Progress, for_terminal
-from collective_truth.launch.running import Job
 from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request, check_arm_name
 from collective_truth.plan.spelling import check_variable, collective_names, dtype_names, parse_counts, texts
 from collective_truth.plan.suites import suite_name
+from collective_truth.report.data import frame, result_json
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Result(judged.Result):
+    def to_json(self) -> dict[str, Any]:
+        """What `report --format json` prints."""
+        return result_json(self)
+
+    def frame(self, table: str = "arms") -> "pd.DataFrame":
+        """One of `arms`, `trials`, `findings` and `cases`."""
+        return frame(self, table)
+
+
+def _public(result: judged.Result) -> Result:
+    return Result(**{field.name: getattr(result, field.name) for field in fields(result)})
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `check` found. It is the same on every rank that is alive."""
+
+    findings: tuple[Finding, ...]
+    doubts: tuple[str, ...]
+    passed: int
+    """Cases that passed on every rank."""
+
+    @property
+    def verdict(self) -> str:
+        return "corrupt" if self.findings else "inconclusive" if self.doubts else "clean"
+
+
+class _NotClean(RuntimeError):
+    def __init__(self, message: str, check: Check) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+class CorruptionError(_NotClean):
+    """Raised by `check` on every rank when any rank saw wrong data."""
+
+
+class InconclusiveError(_NotClean):
+    """Raised by `check` on every rank when it could not tell."""
+
+
+def load(*paths: Path | str) -> Result:
+    """One run, from its folder or bundle, or from all its nodes' folders."""
+    return _public(verdict.load(*paths))
 
 
 def run(
@@ -23,6 +78,7 @@ def run(
     suite: str | Sequence[str] | None = None,
     repeats: int | None = None,
     arms: Mapping[str, Mapping[str, str | int]] | None = None,
+    routes: Sequence[str] = (),
     collectives: Sequence[str] = (),
     dtypes: Sequence[str] = (),
     counts: Sequence[int | str] = (),
@@ -50,6 +106,7 @@ def run(
         suite=suite_name(suite),
         repeats=repeats,
         arms=tuple(_arm(name, env) for name, env in (arms or {}).items()),
+        routes=texts(routes),
         collectives=collective_names(collectives),
         dtypes=dtype_names(dtypes),
         counts=parse_counts(counts),
@@ -64,7 +121,7 @@ def run(
     )
     request = load_request(None if plan is None else str(plan), flags)
     shown = for_terminal() if progress else Progress()
-    return Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here()
+    return _public(Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here())
 
 
 def _arm(name: str, env: Mapping[str, object]) -> Arm:

@@ -1,10 +1,6 @@
 """The errors that are no bug of ours."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from collective_truth.preflight import Check
 
 
 class UsageError(Exception):
@@ -17,20 +13,6 @@ class Interrupted(Exception):
     def __init__(self, reason: str, lost: list[int] | None = None) -> None:
         super().__init__(reason)
         self.lost = lost or []
-
-
-class _NotClean(RuntimeError):
-    def __init__(self, message: str, check: "Check") -> None:
-        super().__init__(message)
-        self.check = check
-
-
-class CorruptionError(_NotClean):
-    """Raised by `check` on every rank when any rank saw wrong data."""
-
-
-class InconclusiveError(_NotClean):
-    """Raised by `check` on every rank when it could not tell."""
 
 
 def require_known(what: str, name: str, known: Collection[str]) -> str:

@@ -1,50 +1,40 @@
 """A check inside the user's own job, on its live process group."""
 
-import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
+from msgspec import field
 
-from collective_truth.analysis.controls import is_planted_bit
 from collective_truth.analysis.result import Finding
+from collective_truth.analysis.trials import is_planted_bit
+from collective_truth.api import Check, CorruptionError, InconclusiveError
 from collective_truth.backends import backend_for
-from collective_truth.errors import CorruptionError, InconclusiveError, UsageError
-from collective_truth.evidence.folder import Record
+from collective_truth.errors import UsageError
+from collective_truth.faults.injector import Injector, with_faults
+from collective_truth.memory.buffers import Memory
+from collective_truth.memory.device import Device
+from collective_truth.oracle.findings import Damage
 from collective_truth.plan.cases import Case, controls
 from collective_truth.plan.collectives import CALLED_BY
-from collective_truth.plan.injection import parse_injection
+from collective_truth.plan.faults import parse_injection
 from collective_truth.plan.spelling import collective_names, texts
 from collective_truth.plan.suites import preflight_cases, suite_cases
+from collective_truth.records.trial import Outcome
+from collective_truth.routes import Opening
+from collective_truth.routes.torch import TorchRoute, abandon, is_in_step
 from collective_truth.worker.agreement import Agreement, NoAgreement
-from collective_truth.worker.arena import Arenas
-from collective_truth.worker.boundary import boundary
-from collective_truth.worker.checker import REFUSAL_SECONDS, Checker, Outcome, Refusals, Team
-from collective_truth.worker.device import Device
-from collective_truth.worker.injector import Injector
+from collective_truth.worker.checker import REFUSAL_SECONDS, Checker, HeldRank
 from collective_truth.worker.overrides import OVERRIDES, canonical_name
-from collective_truth.worker.recovery import abandon, is_in_step
 
 Functions = Mapping[str, Callable[..., Any]]
 
-
-@dataclass(frozen=True)
-class Check:
-    """The same on every rank."""
-
-    findings: tuple[Finding, ...]
-    doubts: tuple[str, ...]
-    passed: int
-    """Cases that passed on every rank."""
-
-    @property
-    def verdict(self) -> str:
-        return "corrupt" if self.findings else "inconclusive" if self.doubts else "clean"
+_CLOSED = "The ranks are out of step, so the group cannot be used again"
 
 
 def check(
@@ -74,14 +64,17 @@ def check(
         raise UsageError("this rank is not a member of the group")
     own = {canonical_name(name): function for name, function in (functions or {}).items()}
     collectives, dtypes, counts, inject = collective_names(collectives), texts(dtypes), texts(counts), texts(inject)
-    chosen = collectives or [row for name in own for row in CALLED_BY[name]]
-    cases = _cases(dist.get_world_size(group), suite, chosen, dtypes, counts)
+    chosen, cases = collectives or [row for name in own for row in CALLED_BY[name]], list(preflight_cases())
+    if suite or chosen or dtypes or counts:
+        # Making a subgroup would need ranks outside this group.
+        cases = suite_cases(suite or "quick", dist.get_world_size(group), chosen, dtypes, counts)
+        cases = [case for case in cases if not case.group]
     for spec in inject:
         parse_injection(spec, dist.get_world_size())
     required = {name: CALLED_BY[name] for name in own} | {name: [name] for name in collectives}
     live = Live(group, device, own, timeout)
-    parts, doubts = live.run(cases, inject)
-    outcome = _merge(parts, doubts or _hollow(parts, required, inject))
+    shares, doubts = live.run(cases, inject)
+    outcome = _merge(shares, doubts or _passed_untested(shares, required, inject))
     if outcome.findings and (raises or not live.in_step):
         first = outcome.findings[0]
         raise CorruptionError(
@@ -92,20 +85,14 @@ def check(
     return outcome
 
 
-def _cases(
-    world: int,
-    suite: str | Sequence[str] | None,
-    collectives: Sequence[str],
-    dtypes: Sequence[str],
-    counts: Sequence[str],
-) -> list[Case]:
-    if suite or collectives or dtypes or counts:
-        # Making a subgroup would need ranks outside this group.
-        return [case for case in suite_cases(suite or "quick", world, collectives, dtypes, counts) if not case.group]
-    return list(preflight_cases())
+class _Share(msgspec.Struct):
+    """One rank's part of the outcome."""
 
-
-_CLOSED = "The ranks are out of step, so the group cannot be used again"
+    findings: list[Finding] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    passed: int = 0
+    compared: set[str] = field(default_factory=set)
+    fired: set[str] = field(default_factory=set)
 
 
 class _Stopped(Exception):
@@ -116,100 +103,96 @@ class Live:
     """One check's state, on the current device and stream. The ranks go from case to case together."""
 
     def __init__(self, group: Any, device: torch.device | str | None, functions: Functions, timeout: float) -> None:
-        self._rank, ranks = dist.get_rank(), dist.get_process_group_ranks(group)
-        self._functions, self._timeout = {**OVERRIDES, **functions}, timeout
-        self._backend, self._device = _backend_and_device(group, device)
-        self.team = Team(group, ranks, ranks.index(self._rank))
+        self._group, self._rank, self._ranks = group, dist.get_rank(), dist.get_process_group_ranks(group)
+        backend, self._device = _backend_and_device(group, device)
+        self._store = dist.distributed_c10d._get_process_group_store(group)
+        place = (self._store, len(self._ranks), [self._rank], [self._device])
+        self._route = TorchRoute(Opening(backend_for(backend), *place, overrides={**OVERRIDES, **functions}), group)
+        self._timeout, self._mine = timeout, _Share()
+        self._found: list[Damage] = []
         self.in_step = True
         """The job's next call will pair with the other ranks' next."""
-        self._found: list[dict[str, Any]] = []
-        self._fired: set[str] = set()
-        self._mine: Record = {"rank": self._rank, "findings": [], "doubts": [], "passed": 0, "compared": []}
 
     def start(self) -> Checker:
         """Nothing is called until every rank is known to be here, or it would pair with a call of the job's."""
-        store = dist.distributed_c10d._get_process_group_store(self.team.group)
-        turn = store.add(f"collective-truth/turn/{self._rank}", 1)  # keeps each call's keys apart
-        self._agreement = Agreement(dist.PrefixStore(f"collective-truth/{turn}", store), self._rank, self._timeout)
-        self._agreement.vote(True, len(self.team.ranks))
+        turn = self._store.add(f"collective-truth/turn/{self._rank}", 1)  # keeps each call's keys apart
+        store = dist.PrefixStore(f"collective-truth/{turn}", self._store)
+        self._agreement = Agreement(store, [self._rank], self._timeout)
+        self._all_say(True)
         self.in_step = False
-        return Checker(
-            arenas=Arenas(self._device),
-            functions=self._with_faults(()),
-            trial=self._agreement.gather("seed", secrets.token_hex(8), self.team.ranks[:1])[0],
-            everyone=self.team,
-            members=range(dist.get_world_size()),
-            agreement=self._agreement,
-            refusals=Refusals(backend_for(self._backend), self._functions),
-            on_finding=self._found.append,
-        )
+        seed = self._agreement.gather("seed", secrets.token_hex(8), self._ranks[:1])[0]
+        held = HeldRank(self._rank, Memory(self._device), self._found.append)
+        return Checker(self._route, [held], self._ranks, range(dist.get_world_size()), seed, self._agreement)
 
-    def _with_faults(self, specs: Sequence[str]) -> Any:
-        world = dist.get_world_size()
-        return boundary(
-            self._functions, Injector(specs, self._rank, self._device, 0, self._fired.add, range(world), world)
-        )
-
-    def run(self, cases: list[Case], inject: Sequence[str]) -> tuple[list[Record], list[str]]:
-        """Each rank's part of the outcome; and why some are missing, if they are."""
+    def run(self, cases: list[Case], inject: Sequence[str]) -> tuple[list[_Share], list[str]]:
+        """Each rank's share; and why some are missing, if they are."""
         try:
             checker = self.start()
             try:
                 self._check(checker, cases, inject)
                 self.in_step = True
             except _Stopped:
-                self.in_step = self._agreement.vote(self._still_works(), len(self.team.ranks))
+                self.in_step = self._all_say(self._still_works())
             except NoAgreement as silence:
-                abandon(self.team.group, self._device)  # which frees the ranks that are waiting in the call
-                self._mine["doubts"] = self._mine["doubts"] or [f"rank {self._rank}: {silence}"]
-            mine = json.dumps({**self._mine, "fired": sorted(self._fired)})
-            parts = [json.loads(text) for text in self._agreement.gather("outcome", mine, self.team.ranks)]
+                abandon(self._group, self._device)  # which frees the ranks that are waiting in the call
+                self._mine.doubts = self._mine.doubts or [f"rank {self._rank}: {silence}"]
+            said = self._agreement.gather("outcome", msgspec.json.encode(self._mine).decode(), self._ranks)
             with suppress(RuntimeError):  # the answer is known, and not every store can delete
-                self._agreement.leave(self.team.ranks)
-            return parts, []
+                self._agreement.leave(self._ranks)
+            return [msgspec.json.decode(text, type=_Share) for text in said], []
         except (NoAgreement, dist.DistError) as silence:  # what this rank saw still stands
             return [self._mine], [f"{silence}: a rank has died or hangs, or did not call check"]
         finally:
             if not self.in_step:
-                abandon(self.team.group, self._device)
+                abandon(self._group, self._device)
+
+    def _all_say(self, yes: bool, patience: float | None = None) -> bool:
+        return self._agreement.vote(yes, len(self._ranks), patience)
+
+    def _plant(self, checker: Checker, specs: Sequence[str]) -> None:
+        injector = Injector(
+            specs, self._rank, self._device, self._mine.fired.add, checker.members, len(checker.members)
+        )
+        checker.route = with_faults(self._route, [injector])
 
     def _check(self, checker: Checker, cases: list[Case], inject: Sequence[str]) -> None:
-        mine, checked = self._mine, []
-        checker.functions = self._with_faults(inject)
+        mine, memory, checked = self._mine, checker.held[0].memory, []
+        self._plant(checker, inject)
         for case in cases:
-            outcome, found = self._together(checker, case)
-            mine["passed"] += outcome.word == "pass"
-            mine["findings"] += found
+            outcome, findings = self._together(checker, case)
+            mine.passed += outcome.word == "pass"
+            mine.findings += findings
             if outcome.nbytes:
-                mine["compared"] = sorted({*mine["compared"], case.call, case.collective})
+                mine.compared |= {case.call, case.collective}
             if outcome.word in ("pass", "wrong"):
                 checked.append(case)
         checker.trial += "/control"
-        by_kernel = not self._agreement.vote(not checker.arenas.kernel_used, len(self.team.ranks))
-        for control, fault in controls(checked, by_kernel):
-            checker.functions = self._with_faults([fault])
-            found = self._together(checker, control)[1]
-            if not (found and is_planted_bit(_finding(self._rank, found[0]), parse_injection(fault).at)):
-                mine["doubts"].append(f"rank {self._rank} did not find exactly the one bit flipped as a control")
-        if checker.arenas.kernel_used and checker.arenas.kernel_distrust:
-            mine["doubts"].append(f"rank {self._rank} lost trust in the kernel: {checker.arenas.kernel_distrust}")
+        for control, fault in controls(checked, kernel_used=not self._all_say(not memory.kernel_used)):
+            self._plant(checker, [fault])
+            findings = self._together(checker, control)[1]
+            if not (findings and is_planted_bit(findings[0], parse_injection(fault).at)):
+                mine.doubts.append(f"rank {self._rank} did not find exactly the one bit flipped as a control")
+        if memory.kernel_used and memory.kernel_distrust:
+            mine.doubts.append(f"rank {self._rank} lost trust in the kernel: {memory.kernel_distrust}")
 
-    def _together(self, checker: Checker, case: Case) -> tuple[Outcome, list[Record]]:
+    def _together(self, checker: Checker, case: Case) -> tuple[Outcome, list[Finding]]:
         """A wrong output counts only once every rank is known to have got through that call."""
         outcome, patience = None, self._timeout
         self._found.clear()
         try:
-            outcome = checker.run(case)
+            (outcome,) = checker.run(case)
         except Exception as error:  # the other ranks must hear of it, to end alike
-            self._mine["doubts"].append(f"rank {self._rank}: {type(error).__name__}: {error}")
+            said = f"rank {self._rank}: {type(error).__name__}: {error}"
+            self._mine.doubts.append(said.encode(errors="replace").decode())
             patience = min(patience, REFUSAL_SECONDS)
-        if not self._agreement.vote(outcome is not None, len(self.team.ranks), patience) or outcome is None:
+        if not self._all_say(outcome is not None, patience) or outcome is None:
             raise _Stopped
-        return outcome, [{**found, "case": case.id} for found in self._found]
+        where = ("live", 0, self._rank, case.id)
+        return outcome, [Finding(*where, d.kinds, d.summary, d.wrong, d.sources, d.parts) for d in self._found]
 
     def _still_works(self) -> bool:
         with suppress(RuntimeError):
-            return is_in_step(self.team.group, self._device, timedelta(seconds=min(self._timeout, REFUSAL_SECONDS)))
+            return is_in_step(self._group, self._device, timedelta(seconds=min(self._timeout, REFUSAL_SECONDS)))
         return False
 
 
@@ -225,24 +208,20 @@ def _backend_and_device(group: Any, asked: torch.device | str | None) -> tuple[s
     return by_kind[device.type], Device(device, sharers=dist.get_world_size(group) if device.type == "cpu" else 1)
 
 
-def _hollow(parts: list[Record], required: Mapping[str, Sequence[str]], inject: Sequence[str]) -> list[str]:
+def _passed_untested(shares: list[_Share], required: Mapping[str, Sequence[str]], inject: Sequence[str]) -> list[str]:
     """Ways in which a check can pass without having tested what was asked."""
-    compared, fired = ({word for part in parts for word in part[key]} for key in ("compared", "fired"))
+    compared = {name for share in shares for name in share.compared}
+    fired = {spec for share in shares for spec in share.fired}
     return [
         *(f"no case of {name} was checked" for name, calls in required.items() if compared.isdisjoint(calls)),
         *(f"the injected fault {spec} never fired" for spec in inject if spec not in fired),
-        *(["an injected fault changed no result"] if inject and not any(part["findings"] for part in parts) else []),
+        *(["an injected fault changed no result"] if inject and not any(share.findings for share in shares) else []),
         *([] if compared else ["nothing was checked"]),
     ]
 
 
-def _finding(rank: int, found: Record) -> Finding:
-    kinds, sources, parts = (tuple(found[name]) for name in ("kinds", "sources", "parts"))
-    return Finding("live", 0, rank, found["case"], kinds, found["summary"], found["wrong"], sources, parts)
-
-
-def _merge(parts: list[Record], doubts: list[str]) -> Check:
-    findings = (_finding(part["rank"], found) for part in parts for found in part["findings"])
+def _merge(shares: list[_Share], doubts: list[str]) -> Check:
     # A rank that merely lost its peer comes after the one that had a reason.
-    own_doubts = sorted((doubt for part in parts for doubt in part["doubts"]), key=lambda doubt: "by peer" in doubt)
-    return Check(tuple(findings), (*own_doubts, *doubts), min((part["passed"] for part in parts), default=0))
+    own_doubts = sorted((doubt for share in shares for doubt in share.doubts), key=lambda doubt: "by peer" in doubt)
+    findings = tuple(finding for share in shares for finding in share.findings)
+    return Check(findings, (*own_doubts, *doubts), min(share.passed for share in shares))

@@ -4,7 +4,7 @@
 import sys
 from pathlib import Path
 
-from collective_truth.claims.command import main
+from collective_truth.cli.claims import main
 
 if __name__ == "__main__":
     sys.exit(main(Path(__file__).resolve().parent.parent))

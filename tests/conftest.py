@@ -86,7 +86,7 @@ def marked():
 @pytest.fixture(scope="session")
 def cluster():
     """One torchrun of three ranks, for the many tests that only need a plan run on it."""
-    from collective_truth.launch.torchrun import local_cluster
+    from collective_truth.conductor.launchers import local_cluster
 
     with local_cluster(3) as started:
         yield started
@@ -95,16 +95,16 @@ def cluster():
 @pytest.fixture(scope="session")
 def sweep(cluster, tmp_path_factory):
     """Runs a request, given as keywords, on the shared cluster, and returns its Result."""
-    from collective_truth.launch.choice import choose_stack
-    from collective_truth.launch.progress import Progress
-    from collective_truth.launch.sweep import sweep
+    from collective_truth.conductor.choice import choose_stack
+    from collective_truth.conductor.progress import Progress
+    from collective_truth.conductor.sweep import Sweep
     from collective_truth.plan.request import Request
 
     stack = choose_stack(cluster, Request(backends=("gloo",)))
 
     def run(nproc=2, repeats=1, **fields):
         plan = Request(repeats=repeats, **fields).resolve("gloo", "cpu", nproc)
-        return sweep(cluster, stack, plan, tmp_path_factory.mktemp("run"), Progress())
+        return Sweep(cluster, stack, plan, Progress()).run(tmp_path_factory.mktemp("run"))
 
     return run
 

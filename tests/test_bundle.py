@@ -9,11 +9,11 @@ import pytest
 from conftest import command
 
 from collective_truth.analysis.verdict import load
-from collective_truth.cli.bundle import bundle
+from collective_truth.cli.evidence import bundle
+from collective_truth.conductor.progress import Progress
 from collective_truth.errors import UsageError
 from collective_truth.evidence import sources
-from collective_truth.evidence.seal import SEAL, seal
-from collective_truth.launch.progress import Progress
+from collective_truth.evidence.sources import SEAL, seal
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
 from collective_truth.upstream.runner import run_script

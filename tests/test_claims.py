@@ -9,9 +9,9 @@ import pytest
 from conftest import ROOT, command
 from PIL import Image, PngImagePlugin
 
-from collective_truth.claims.command import main
 from collective_truth.claims.markers import find_markers
-from collective_truth.evidence.seal import seal
+from collective_truth.cli.claims import main
+from collective_truth.evidence.sources import seal
 
 TRUE = "We saw <!--= clean pass -->4<!--/--> passes.\n"
 FIGURE = "<!--= figure arms {run} -->\n![Trials](figures/arms.png)\n<!--/-->\n"

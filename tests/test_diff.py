@@ -6,11 +6,10 @@ import sys
 import pytest
 from conftest import command
 
-from collective_truth.analysis.confounds import confounds
-from collective_truth.analysis.diff import Side, diff_sides, load_side
-from collective_truth.analysis.fingerprints import compare
+from collective_truth.analysis.diff import Side, confounds, diff_sides, load_side
 from collective_truth.errors import UsageError
-from collective_truth.evidence.saved_env import env_text
+from collective_truth.machine.compare import compare
+from collective_truth.machine.facts import env_text
 from collective_truth.report.diff import DIFF_FORMATS, diff_json
 
 WITHOUT_TORCH = [

@@ -12,9 +12,9 @@ import torch
 from conftest import ROOT, command
 from markdown_it import MarkdownIt
 
-from collective_truth.oracle.kinds import KINDS
+from collective_truth.oracle.findings import KINDS
+from collective_truth.plan.faults import FAULTS
 from collective_truth.plan.suites import SUITES
-from collective_truth.worker.faults import FAULTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = {"collective-truth": "collective_truth", "torchrun": "torch.distributed.run", "pytest": "pytest"}

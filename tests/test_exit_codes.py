@@ -9,8 +9,8 @@ import typer
 from conftest import COMMAND, SMALL, command
 
 from collective_truth import load
-from collective_truth.cli.selftest import selftest
-from collective_truth.launch.running import Job
+from collective_truth.cli.run import selftest
+from collective_truth.conductor.job import Job
 
 ENTRY_POINT = [sys.executable, "-c", "import sys; from collective_truth.cli.app import main; sys.exit(main())"]
 

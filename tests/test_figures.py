@@ -12,9 +12,8 @@ from PIL import Image
 from collective_truth.analysis.result import Suspects, Trial
 from collective_truth.analysis.verdict import load
 from collective_truth.plan.model import Arm
-from collective_truth.report.figures import inline_figures, render
+from collective_truth.report.figures import DATA_KEY, inline_figures, render
 from collective_truth.report.figures.plots import all_plots, plot_of
-from collective_truth.report.figures.png import DATA_KEY
 
 
 def as_script(run):

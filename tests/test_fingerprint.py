@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from collective_truth.analysis.fingerprints import compare, describe_groups, group_alike
 from collective_truth.backends import BACKENDS
-from collective_truth.evidence import probe
-from collective_truth.evidence.fingerprint import host_fingerprint, library_hash
-from collective_truth.evidence.inherited import inherited_settings
-from collective_truth.worker.stack import flaggems_state, loaded_libraries, torch_fingerprint
+from collective_truth.machine import facts as probe
+from collective_truth.machine.compare import compare, describe_groups, group_alike
+from collective_truth.machine.host import host_fingerprint, library_hash
+from collective_truth.machine.settings import inherited_settings
+from collective_truth.machine.software import flaggems_state, loaded_libraries, torch_fingerprint
 
 
 def write(folder, files):

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from collective_truth.analysis.inspection import inspect_text
-from collective_truth.cli.inspect import inspect
+from collective_truth.cli.evidence import inspect
 from collective_truth.errors import UsageError
-from collective_truth.report.inspection import as_json, as_text
+from collective_truth.inspect.verdict import as_json, as_text, inspect_text
 
 HOST = "3fa9c0de"  # a container's name: it starts with a digit
 DEBUG_LINE = f"{HOST}:7:9 [1] NCCL INFO Channel 00 : 1[1] -> 0[0] via SHM/direct\n"

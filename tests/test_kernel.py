@@ -10,23 +10,27 @@ from pathlib import Path
 import pytest
 import torch
 
+from collective_truth.memory import buffers as arena
+from collective_truth.memory import transfer
+from collective_truth.memory.buffers import Arenas
+from collective_truth.memory.device import Device
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.tiles import BLOCK, Message
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import parse_case
-from collective_truth.worker import arena, transfer
-from collective_truth.worker.arena import Arenas
-from collective_truth.worker.device import Device
 
 KIND = "cuda" if torch.cuda.is_available() else "cpu"
 if KIND == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton")
 
-from collective_truth.worker import accelerated as accelerated_module  # noqa: E402
-from collective_truth.worker import kernel  # noqa: E402
-from collective_truth.worker.accelerated import Accelerated, _mismatched  # noqa: E402
+from collective_truth.memory import accelerated as accelerated_module  # noqa: E402
+from collective_truth.memory import kernel  # noqa: E402
+from collective_truth.memory.accelerated import (
+    Accelerated,
+    _mismatched,
+)
 
 
 @pytest.fixture
@@ -101,9 +105,9 @@ class Broken:
         self.claims = claims
 
     def __getitem__(self, grid):
-        def launch(memory, parcel, rotations, matched, blocks, nonce, check, **rest):
+        def launch(memory, tiles, rotations, matched, blocks, nonce, check, **rest):
             if check and self.claims:
-                nbytes = int(parcel[-8:].view(torch.int64))
+                nbytes = int(tiles[-8:].view(torch.int64))
                 sizes = [min(BLOCK, nbytes - block * BLOCK) + nonce for block in range(blocks)]
                 matched.copy_(torch.tensor(sizes, dtype=torch.int32))
 
@@ -317,8 +321,8 @@ from triton.runtime.jit import create_function_from_signature
 from collective_truth.oracle.blueprint import Region
 from collective_truth.oracle.tiles import BLOCK, Message
 from collective_truth.worker import kernel
-from collective_truth.worker.accelerated import Accelerated
-from collective_truth.worker.device import Device
+from collective_truth.memory.accelerated import Accelerated
+from collective_truth.memory.device import Device
 
 class Recorder:
     def __getitem__(self, grid):

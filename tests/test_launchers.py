@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from collective_truth.launch.outer import outer_place
+from collective_truth.conductor.launchers import outer_place
 
 ENROOT = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 STEP = {f"SLURM_{name}": "0" for name in ("PROCID", "LOCALID", "NODEID")}

@@ -12,10 +12,11 @@ from conftest import ROOT
 from collective_truth import load
 from collective_truth.analysis.effects import describe_effects
 from collective_truth.analysis.result import ArmResult, Trial
-from collective_truth.backends import BACKENDS
-from collective_truth.backends.failures import failure_reason
-from collective_truth.evidence.gpus import has_unlike_amd_gpus
-from collective_truth.launch.choice import Stack
+from collective_truth.backends import BACKENDS, failure_reason
+from collective_truth.conductor.choice import Stack
+from collective_truth.machine.gpus import has_unlike_amd_gpus
+from collective_truth.machine.software import probe
+from collective_truth.memory.device import Device
 from collective_truth.narrow.lab import Setup
 from collective_truth.narrow.standalone import standalone_script
 from collective_truth.plan.cases import PLAIN_GATHER
@@ -23,8 +24,6 @@ from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
 from collective_truth.upstream.mapping import DeviceMapping, map_start
-from collective_truth.worker.device import Device
-from collective_truth.worker.probe import probe
 
 NCCL, RCCL, FLAGCX = (BACKENDS[name] for name in ("nccl", "rccl", "flagcx"))
 NO_ALGORITHM = "No algorithm/protocol available for function AllGather with datatype ncclInt8."

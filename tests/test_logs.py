@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from collective_truth.analysis.inspection import inspect_text
-from collective_truth.backends.flagcx_log import read_flagcx_log
+from collective_truth.backends.base import Observed, Tuning
+from collective_truth.backends.flagcx import read_flagcx_log
 from collective_truth.backends.log_text import MAX_WARNINGS
 from collective_truth.backends.nccl_log import read_nccl_log
-from collective_truth.backends.observed import Observed, Tuning
+from collective_truth.inspect.verdict import inspect_text
 
 
 def info(*messages, library="NCCL"):

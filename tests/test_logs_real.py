@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from collective_truth.analysis.inspection import inspect_text
+from collective_truth.inspect.verdict import inspect_text
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the collection of real logs is not at ../shared/data")

@@ -10,9 +10,8 @@ from conftest import command
 from collective_truth import load
 from collective_truth.backends import GLOO
 from collective_truth.narrow.lab import Setup
-from collective_truth.narrow.perf_command import perf_command
 from collective_truth.narrow.shrink import fewest
-from collective_truth.narrow.standalone import run_script, standalone_script
+from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Arm
 from collective_truth.plan.suites import suite_cases

@@ -9,8 +9,8 @@ from collective_truth.errors import UsageError
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import COLLECTIVES
 from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.plan.faults import parse_injection
 from collective_truth.plan.files import bundled_plans, load_request
-from collective_truth.plan.injection import parse_injection
 from collective_truth.plan.request import Request, parse_arm
 from collective_truth.plan.suites import SUITES, suite_cases
 

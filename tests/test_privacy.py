@@ -10,10 +10,10 @@ from conftest import command
 from runs import TINY
 
 from collective_truth import UsageError, load
-from collective_truth.evidence.withheld import Secrets, is_recordable
-from collective_truth.launch.resume import stored_run
+from collective_truth.conductor.resume import stored_run
 from collective_truth.narrow.replay import replay_request
 from collective_truth.plan.files import load_request
+from collective_truth.plan.privacy import Secrets, is_recordable
 from collective_truth.plan.request import Request
 from collective_truth.report.formats import FORMATS
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from collective_truth.backends.nccl_log import read_nccl_log
+from collective_truth.evidence.bundle import Redactor
 from collective_truth.evidence.names import Names
-from collective_truth.evidence.redaction import Redactor
 
 
 def names():

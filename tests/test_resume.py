@@ -12,11 +12,11 @@ from conftest import COMMAND, command
 from runs import TINY, Background, contents, finished_trials, kill_everything, records
 
 from collective_truth.analysis.verdict import load
+from collective_truth.conductor.job import Job
+from collective_truth.conductor.progress import Progress
+from collective_truth.conductor.resume import stored_run
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import claim, new_header, require_unused
-from collective_truth.launch.progress import Progress
-from collective_truth.launch.resume import stored_run
-from collective_truth.launch.running import Job
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
 

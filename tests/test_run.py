@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT, SMALL, TORCHRUN, command, plugin
 
 from collective_truth import load
-from collective_truth.analysis.bounds import upper_bound
+from collective_truth.analysis.result import upper_bound
 from collective_truth.analysis.summaries import case_outcomes, digest_disagreements, group_findings
 from collective_truth.plan.model import Arm
 from collective_truth.report.formats import FORMATS
@@ -77,7 +77,7 @@ def test_each_trial_is_a_new_process_with_its_own_arms_variables(sweep, tmp_path
 def test_the_first_thing_after_init_is_a_checked_call(sweep, tmp_path):
     tracer = """
 import torch, torch.distributed as dist
-from collective_truth.worker.device import Device
+from collective_truth.memory.device import Device
 def traced(owner, name):
     real = getattr(owner, name)
     setattr(owner, name, lambda *a, **k: (print("called", name), real(*a, **k))[1])
@@ -191,7 +191,7 @@ collective_truth.override("all_reduce", refuse)
 def test_a_wait_that_returns_early_is_caught(sweep, tmp_path):
     text = """
 import torch.distributed as dist, collective_truth
-from collective_truth.worker.device import Device
+from collective_truth.memory.device import Device
 pending = []
 class Early:
     def wait(self): pass

@@ -5,8 +5,8 @@ from conftest import command
 
 from collective_truth import load
 from collective_truth.analysis.selftest import fault_rows, selftest_failures
-from collective_truth.plan.selftest import CASES, fault_arms
-from collective_truth.worker.faults import FAULTS
+from collective_truth.plan.faults import FAULTS
+from collective_truth.plan.request import CASES, fault_arms
 
 NO_COMPARISON = """
 from collective_truth.worker import transfer

@@ -7,15 +7,14 @@ import pytest
 from collective_truth.analysis.result import Finding
 from collective_truth.analysis.suspects import find_suspects
 from collective_truth.analysis.verdict import load
+from collective_truth.conductor.choice import Stack, choose_stack
+from collective_truth.conductor.launchers import local_cluster
+from collective_truth.conductor.progress import Progress
+from collective_truth.conductor.session import bus_address
+from collective_truth.conductor.sweep import pair_rounds, stage_rounds, sweep
 from collective_truth.evidence.folder import JOURNAL, RANKS, Appender, claim, new_header, now, rank_file
-from collective_truth.evidence.spans import to_spans
-from collective_truth.launch.choice import Stack, choose_stack
-from collective_truth.launch.extras import pair_rounds, stage_rounds
-from collective_truth.launch.progress import Progress
-from collective_truth.launch.session import bus_address
-from collective_truth.launch.sweep import sweep
-from collective_truth.launch.torchrun import local_cluster
 from collective_truth.plan.request import Request
+from collective_truth.records.spans import to_spans
 from collective_truth.report.formats import FORMATS
 
 GATHER, SUM = "all_gather.list/float32/n=64", "all_reduce/int32/n=64/op=sum"

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from collective_truth.memory.device import Device
 from collective_truth.upstream.mapping import DeviceMapping, map_start
-from collective_truth.worker.device import Device
 
 CPU, GPU0, GPU1 = (torch.device(name) for name in ("cpu", "cuda:0", "cuda:1"))
 

@@ -12,15 +12,14 @@ import pytest
 from conftest import COMMAND, command, wait_until
 
 from collective_truth.analysis.verdict import load
+from collective_truth.conductor.progress import Progress
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import Appender
-from collective_truth.launch.progress import Progress
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
-from collective_truth.report.audit import audit_document, audit_json
 from collective_truth.report.formats import FORMATS
 from collective_truth.upstream import runner
-from collective_truth.upstream.audit import run_audit
+from collective_truth.upstream.audit import audit_document, audit_json, run_audit
 from collective_truth.upstream.store import identify
 
 CHECKER = b"""

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from collective_truth.analysis import script as patterns
+from collective_truth.analysis.script import matching_lines
 from collective_truth.cli.commands import app
-from collective_truth.upstream import patterns
-from collective_truth.upstream.patterns import matching_lines
-from collective_truth.upstream.pins import PINS, Pin
-from collective_truth.upstream.store import kept, names
+from collective_truth.records.run import Pin
+from collective_truth.upstream.store import PINS, kept, names
 
 CONTENT = b"# caf\xe9, which is not UTF-8\nprint('ALL CORRECT')\n"
 STORED = Path(".collective-truth/upstream/mine/script.py")

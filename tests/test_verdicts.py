@@ -114,7 +114,7 @@ def test_a_wrong_output_stays_where_the_peer_failed_only_later(sweep):
 def test_a_rank_that_is_still_starting_when_another_fails_does_not_end_the_trial(sweep, tmp_path):
     text = """
 import os, time, torch.distributed as dist, collective_truth
-from collective_truth.worker.order import Order
+from collective_truth.records.trial import Order
 start = dist.init_process_group
 def slow_start(*args, **kwargs):
     start(*args, **kwargs)
@@ -138,7 +138,7 @@ def test_a_line_that_looks_like_our_heading_is_only_a_line(sweep, tmp_path):
 
 def test_real_damage_beside_the_planted_bit_spoils_the_control(sweep, tmp_path):
     text = """
-from collective_truth.worker.intercept import Slot
+from collective_truth.faults.slots import Slot
 Slot.flip = lambda self, element: self.write(bytes([self.read(4 * element)[0] ^ 3]), 4 * element)
 """
     result = sweep(cases=(GATHER,), imports=plugin(tmp_path, text))

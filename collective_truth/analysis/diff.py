@@ -1,20 +1,86 @@
-"""Two machines or two runs, side by side. Only `load_side` reads anything."""
+"""Two machines or two runs side by side, and the axes along which they differ. Only `load_side` reads anything."""
 
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
-from collective_truth.analysis.bounds import chance_of_no_failure
-from collective_truth.analysis.conclusions import arm_verdict
-from collective_truth.analysis.confounds import Confound, confounds, unknown_axes
-from collective_truth.analysis.fingerprints import Comparison, compare, group_alike
-from collective_truth.analysis.result import ArmResult, Result
-from collective_truth.analysis.summaries import digests_by_case, support_matrix
+from collective_truth.analysis.result import ArmResult, Result, chance_of_no_failure
+from collective_truth.analysis.summaries import arm_verdict, digests_by_case, support_matrix
 from collective_truth.analysis.verdict import load
-from collective_truth.evidence.probe import unknown
-from collective_truth.evidence.saved_env import read_saved_env
+from collective_truth.machine.compare import Comparison, compare, group_alike, is_identity
+from collective_truth.machine.facts import read_saved_env, unknown
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    keys: str
+    """A pattern for the facts that belong to it. The first axis that matches has the fact."""
+    experiment: str
+    """A run that changes this axis alone, from the side that did `worse` towards the one that did `better`."""
+
+
+AXES = (
+    Axis("injected faults", r"run\.injected", "Repeat {worse} with the same --inject as {better}."),
+    Axis(
+        "library",
+        r"backend|run\.library|flagcx\.version|library\..*",
+        "On {worse}'s machine, with all else kept, load {better}'s library; and {worse}'s on {better}'s machine.",
+    ),
+    Axis(
+        "torch",
+        r"(torch|triton|python)\..*|flaggems",
+        "On {worse}'s machine, install {better}'s Python and torch, and keep {worse}'s library if it is separate.",
+    ),
+    Axis("driver", r"gpu\.\d+\.(driver|firmware)", "Give {worse}'s machine {better}'s driver and firmware."),
+    Axis(
+        "platform",
+        r"(os|platform|cpu|memory|limits|nic)\..*|gpu\.\d+\.(pcie_\w+|iommu)|device\.\d+\.peer_access|run\.other_nodes",
+        "Run {worse}'s software and plan on {better}'s platform, with the same model of GPU.",
+    ),
+    Axis("GPU", r"(gpu|device)\..*", "Run {worse}'s software and plan on {better}'s GPUs, on the same platform."),
+    Axis("settings", r"(env|conf)\..*|run\.(settings|imports)", "Repeat {worse} with {better}'s arms and variables."),
+    Axis("world size", r"run\.(ranks|nodes|shared_device)", "Repeat {worse} with {better}'s ranks and nodes."),
+    Axis("cases", r"run\.(cases|script)", "Run {worse}'s cases on {better}."),
+    Axis("cold starts", r"run\.cold", "Repeat {worse} with {better}'s --cold."),
+    Axis("other", r".*", "Repeat {worse} with {better}'s values for the other facts."),
+)
+
+
+@dataclass(frozen=True)
+class Confound:
+    axis: str
+    keys: list[str]
+    experiment: str
+
+
+def confounds(facts: Comparison, worse: str, better: str) -> list[Confound]:
+    return [
+        Confound(axis.name, keys, axis.experiment.format(worse=worse, better=better))
+        for axis, keys in _by_axis(key for key in facts.differs if not _is_same_file(key, facts)).items()
+    ]
+
+
+def unknown_axes(facts: Comparison) -> dict[str, list[str]]:
+    """Axis -> the facts that may differ unseen."""
+    return {axis.name: keys for axis, keys in _by_axis(facts.unknown).items()}
+
+
+def _by_axis(keys: Iterable[str]) -> dict[Axis, list[str]]:
+    grouped: dict[Axis, list[str]] = {axis: [] for axis in AXES}
+    for key in keys:
+        if not is_identity(key):
+            grouped[next(axis for axis in AXES if re.fullmatch(axis.keys, key, re.DOTALL))].append(key)
+    return {axis: keys for axis, keys in grouped.items() if keys}
+
+
+def _is_same_file(key: str, facts: Comparison) -> bool:
+    """One library, installed in two places."""
+    return key.endswith(".path") and key.removesuffix("path") + "sha256" in facts.same
+
 
 _WORST_FIRST = ("corrupt", "inconclusive", "clean")
 
@@ -98,10 +164,10 @@ def diff_sides(a: Side, b: Side) -> Diff:
 
 def _run_facts(result: Result) -> dict[str, str]:
     """What a run chose, in the form of a fingerprint."""
-    plan, script = result.plan, result.header.get("script")
+    plan, script = result.plan, result.header.script
     seen = [arm.observed for arm in result.arms if arm.observed.library]
     libraries = (" ".join(filter(None, (log.library, log.version, log.build, log.inner))) for log in seen)
-    groups = group_alike({node["name"]: node["fingerprint"] for node in result.nodes})
+    groups = group_alike({node.name: node.fingerprint for node in result.nodes})
     usual = [(key, value) for group in groups for key, pair in group.differences.items() for value in pair]
     return {
         "run.library": _listed(libraries) or unknown("no log names it"),
@@ -111,7 +177,7 @@ def _run_facts(result: Result) -> dict[str, str]:
         or "none that differ",
         "run.shared_device": "yes" if result.shared_device else "no",
         "run.cases": f"{len(plan.cases)} (list {sha256(' '.join(plan.cases).encode()).hexdigest()[:8]})",
-        "run.script": f"{script.get('name')}, md5 {script.get('md5')}" if isinstance(script, dict) else "none",
+        "run.script": f"{script.name}, md5 {script.md5}" if script else "none",
         "run.settings": _listed(f"{arm.name}: {arm.asked}" for arm in plan.arms if arm.asked) or "defaults",
         "run.imports": _listed(plan.imports) or "none",
         "run.injected": _listed(plan.injections) or "none",
@@ -124,7 +190,7 @@ def _listed(texts: Iterable[str]) -> str:
 
 
 def _cells(result: Result) -> Iterator[tuple[tuple[str, str, str], str]]:
-    if "script" in result.header:  # which calls a script made is not recorded
+    if result.header.script:  # which calls a script made is not recorded
         return
     for (call, op), row in support_matrix(result).items():
         yield from (((call, op, dtype), outcome) for dtype, outcome in row.items())

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from collective_truth.analysis.result import ArmResult
 from collective_truth.backends import Backend
-from collective_truth.backends.observed import Observed
+from collective_truth.backends.base import Observed
 
 _LIBRARY_SETTINGS = ("NCCL_", "RCCL_", "FLAGCX_", "GLOO_", "HSA_", "HIP_", "ROCR_")
 _CHOICES = {"NCCL_ALGO": "algorithm", "NCCL_PROTO": "protocol"}

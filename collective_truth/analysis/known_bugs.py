@@ -25,11 +25,11 @@ def _alone(case: Case, result: Result) -> bool:
 
 
 def _only_the_tail(case: Case, finding: Finding) -> bool:
-    return all(part["ranges"] and part["ranges"][0][0] >= case.count - 64 for part in finding.parts)
+    return bool(finding.parts) and all(part.ranges and part.ranges[0][0] >= case.count - 64 for part in finding.parts)
 
 
 def _on_mi300(finding: Finding, result: Result) -> bool:
-    facts = (fact for node in result.nodes if finding.rank in node["ranks"] for fact in node["fingerprint"].items())
+    facts = (fact for node in result.nodes if finding.rank in node.ranks for fact in node.fingerprint.items())
     return any(name.endswith(".architecture") and value.startswith("gfx94") for name, value in facts)
 
 
@@ -43,7 +43,7 @@ def _gathered_into_slot_0(case: Case, finding: Finding, world: int) -> bool:
 
     Those are not always `never-written`: torch gathers a list through a buffer of its own, with anything in it.
     """
-    slots = [tuple(part["kinds"]) for part in finding.parts if part["role"] == "output"]
+    slots = [tuple(part.kinds) for part in finding.parts if part.role == "output"]
     every_slot = len(finding.sources) == len(case.members(world)) > 1
     return every_slot and [at for at, kinds in enumerate(slots) if _is_misdelivered(kinds)] == [0]
 
@@ -69,11 +69,13 @@ def _shows_a_zeroed_ring_order(findings: list[Finding], world: int) -> bool:
 
 
 def _like_6565(case: Case, finding: Finding, result: Result) -> bool:
-    """Judged over the whole trial, since one rank's finding can be as plain as an unwritten slot."""
+    """Judged over the whole arm, since one rank's finding can be as plain as an unwritten slot."""
     if case.collective not in ("all_gather", "reduce_scatter"):
         return False
-    trials = (trial for trial in result.trials if (trial.arm, trial.number) == (finding.arm, finding.trial))
-    return any(_shows_a_zeroed_ring_order(trial.findings, result.plan.nproc) for trial in trials)
+    arm = next(arm for arm in result.arms if arm.name == finding.arm)
+    if arm.zeroed_ring_order is None:
+        arm.zeroed_ring_order = any(_shows_a_zeroed_ring_order(t.findings, result.plan.nproc) for t in arm.trials)
+    return arm.zeroed_ring_order
 
 
 KNOWN_BUGS = (

@@ -1,19 +1,43 @@
 """What a run's records amount to. Sets of cases are bit masks over the plan's list."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import or_
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from collective_truth.analysis.bounds import upper_bound
-from collective_truth.backends.observed import Observed
-from collective_truth.evidence.folder import Record
+from collective_truth.backends.base import Observed
+from collective_truth.oracle.findings import Part
 from collective_truth.plan.model import Arm, Plan
+from collective_truth.records.run import End, Header, Node, Software
 
-if TYPE_CHECKING:
-    import pandas as pd
+
+def _log_choose(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
+
+
+@lru_cache(maxsize=1024)
+def upper_bound(failures: int, trials: int, confidence: float = 0.95) -> float | None:
+    """The one-sided Clopper-Pearson bound on the failure rate; None without trials."""
+    if not trials:
+        return None
+    low, high = failures / trials, 1.0
+    while high - low > 1e-9:
+        rate, chance = (low + high) / 2, 0.0
+        for seen in range(failures, -1, -1):  # the terms only shrink from here
+            term = math.exp(_log_choose(trials, seen) + seen * math.log(rate) + (trials - seen) * math.log1p(-rate))
+            chance += term
+            if term < 1e-13:
+                break
+        low, high = (rate, high) if chance > 1 - confidence else (low, rate)
+    return high
+
+
+def chance_of_no_failure(failures: int, trials: int, other_trials: int) -> float:
+    """Fisher's exact test: if two arms were alike, how likely is it that all the failures fell in the first?"""
+    return math.exp(_log_choose(trials, failures) - _log_choose(trials + other_trials, failures))
+
 
 EXIT_CODES = {"clean": 0, "corrupt": 1, "inconclusive": 3}
 OUTCOMES = ("pass", "wrong", "hang", "error")
@@ -35,8 +59,8 @@ class Finding:
     """Elements."""
     sources: tuple[int, ...] = ()
     """The ranks whose slots are wrong."""
-    parts: tuple[Record, ...] = ()
-    """Each damaged slot, input or guard zone: its ranges, samples and kinds."""
+    parts: tuple[Part, ...] = ()
+    """Each damaged slot, input or guard zone: its ranges, samples and kinds. Only some findings of a sort keep them."""
 
     @property
     def kind(self) -> str:
@@ -59,13 +83,13 @@ class Break:
     origin: tuple[int, ...]
     """The ranks that it started with, as far as the records tell."""
     message: str
-    ranks: dict[int, Record]
+    ranks: dict[int, End]
     """Each unfinished rank's end record, with its Python stack."""
     reason: str = ""
     """The most telling part of the message, or of what the library logged."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Firing:
     fault: str
     rank: int
@@ -94,13 +118,13 @@ class Trial:
     abandoned: int = 0
     """Launches cut off by the end of a session, which prove nothing."""
     observed: Observed = field(default_factory=Observed)
-    software: list[Record] = field(default_factory=list)
+    software: list[Software] = field(default_factory=list)
     discounted: int = 0
     """Wrong outputs of calls in which a peer failed."""
 
     @property
     def kernel_used(self) -> bool:
-        return any(record.get("kernel") for record in self.software)
+        return any(record.kernel for record in self.software)
 
 
 @dataclass
@@ -113,6 +137,8 @@ class ArmResult:
     observed: Observed = field(default_factory=Observed)
     """What most of its counted trials' logs say."""
     notes: list[str] = field(default_factory=list)
+    zeroed_ring_order: bool | None = None
+    """Whether its findings show that known bug, once anyone has asked."""
 
     @property
     def name(self) -> str:
@@ -176,13 +202,12 @@ class Suspects:
 @dataclass
 class Result:
     path: Path
-    header: Record
+    header: Header
     plan: Plan
     arms: list[ArmResult]
     controls: list[Control] = field(default_factory=list)
     suspects: Suspects = field(default_factory=Suspects)
-    nodes: list[Record] = field(default_factory=list)
-    """Each has a name, its ranks, their device indexes, and a fingerprint."""
+    nodes: list[Node] = field(default_factory=list)
     shared_device: bool = False
     variables: dict[str, str] = field(default_factory=dict)
     """Those that the harness set itself."""
@@ -224,7 +249,7 @@ class Result:
     @property
     def fingerprint(self) -> dict[str, str]:
         """Of rank 0's node."""
-        return dict(self.nodes[0]["fingerprint"]) if self.nodes else {}
+        return dict(self.nodes[0].fingerprint) if self.nodes else {}
 
     @property
     def cases_checked(self) -> int:
@@ -234,14 +259,11 @@ class Result:
     def bytes_checked(self) -> int:
         return sum(trial.nbytes for trial in self.trials)
 
-    def to_json(self) -> dict[str, Any]:
-        """What `report --format json` prints."""
-        from collective_truth.report.data import result_json
+    @property
+    def mapped(self) -> list[str]:
+        """What was changed for a script, from outside its file."""
+        return sorted({what for record in self.software for what in record.mapped})
 
-        return result_json(self)
-
-    def frame(self, table: str = "arms") -> "pd.DataFrame":
-        """One of `arms`, `trials`, `findings` and `cases`."""
-        from collective_truth.report.frames import frame
-
-        return frame(self, table)
+    @cached_property
+    def software(self) -> list[Software]:
+        return [record for trial in self.trials for record in trial.software]

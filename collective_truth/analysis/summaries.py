@@ -1,14 +1,14 @@
 """Views across a run's trials: like findings together, what is supported, and whether rounded sums agree."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
 from collective_truth.analysis.known_bugs import KnownBug, known_bug
-from collective_truth.analysis.result import Finding, Result
-from collective_truth.evidence.spans import from_mask
+from collective_truth.analysis.result import ArmResult, Finding, Result
 from collective_truth.plan.cases import parse_case
+from collective_truth.records.spans import from_mask
 
 
 def size_of(finding: Finding) -> tuple[float, int]:
@@ -98,4 +98,32 @@ def digest_disagreements(result: Result) -> dict[str, list[str]]:
     return {
         between: sorted({case for (axis, case, _), digests in seen.items() if axis == between and len(digests) > 1})
         for between in ("ranks", "trials", "arms")
+    }
+
+
+def arm_verdict(arm: ArmResult) -> str:
+    """From the arm's own trials. Doubts about the whole run, such as a missed control, are not in it."""
+    if arm.counts["wrong"]:
+        return "corrupt"
+    return "clean" if arm.counts["pass"] == arm.planned > 0 else "inconclusive"
+
+
+def conclusions(result: Result) -> dict[str, object]:
+    """All that a bundle must keep."""
+    return {
+        "verdict": result.verdict,
+        "number of doubts": len(result.doubts),
+        "seal": result.sealed,
+        "completeness": result.stopped is None,
+        "arms": [(arm.planned, +arm.counts) for arm in result.arms],
+        "reading of the logs": [replace(trial.observed, warnings=()) for trial in result.trials],
+        "findings": [
+            sum(hash((f.trial, f.rank, f.case, f.kinds, f.wrong)) for trial in arm.trials for f in trial.findings)
+            for arm in result.arms
+        ],
+        "hangs and errors": [(b.trial, b.outcome, b.phase, b.case, b.origin) for b in result.breaks],
+        "controls": result.controls,
+        "suspects": [(suspect.sender, suspect.receiver) for suspect in result.suspects.named],
+        "cases": case_outcomes(result),
+        "digests": digests_by_case(result),
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from collective_truth.analysis.launches import LaunchView
 from collective_truth.analysis.result import Finding, Suspect, Suspects
-from collective_truth.evidence.folder import Record
+from collective_truth.records.run import Node
 
 Edge = tuple[int, int]
 Blame = tuple[int | None, int | None]
@@ -45,9 +45,7 @@ def likeliest_link(edges: Iterable[Edge]) -> list[Edge]:
     return [(sender, receiver)] if sender != receiver else []
 
 
-def find_suspects(
-    findings: Sequence[Finding], stages: Sequence[LaunchView], nodes: list[Record], world: int
-) -> Suspects:
+def find_suspects(findings: Sequence[Finding], stages: Sequence[LaunchView], nodes: list[Node], world: int) -> Suspects:
     counted = Counter({edge: n for edge, n in edges_of(findings).items() if 0 <= min(edge) <= max(edge) < world})
     if world < 3 or not findings:
         return Suspects(edges=dict(counted))  # between two ranks, sender, link and receiver cannot be told apart
@@ -69,32 +67,32 @@ def find_suspects(
         return Suspects(edges=dict(counted), notes=tuple(notes))
     if pairs and not in_pairs:
         notes.append("Groups of two did not show the fault, so the suspects rest on the full group alone.")
-    seats = dict(_seats(nodes))
-    return Suspects(tuple(_describe(cause, seats) for cause in causes), bool(in_pairs), dict(counted), tuple(notes))
+    locations = dict(_locations(nodes))
+    return Suspects(tuple(_describe(cause, locations) for cause in causes), bool(in_pairs), dict(counted), tuple(notes))
 
 
-def _node_notes(stages: Sequence[LaunchView], nodes: list[Record]) -> list[str]:
+def _node_notes(stages: Sequence[LaunchView], nodes: list[Node]) -> list[str]:
     if len(nodes) < 2:
         return []
     failing = {tuple(stage.members) for stage in stages if stage.findings}
-    return [
-        f"{node['name']} is wrong on its own, with no network." for node in nodes if tuple(node["ranks"]) in failing
-    ]
+    return [f"{node.name} is wrong on its own, with no network." for node in nodes if tuple(node.ranks) in failing]
 
 
-def _seats(nodes: list[Record]) -> Iterator[tuple[int, tuple[str, str]]]:
+def _locations(nodes: list[Node]) -> Iterator[tuple[int, tuple[str, str]]]:
     """Each rank, with its node and its device."""
     for node in nodes:
-        buses = dict(enumerate(node["buses"])) if isinstance(node.get("buses"), list) else {}
-        for at, (rank, index) in enumerate(zip(node["ranks"], node["devices"], strict=False)):
-            yield rank, (node["name"], f"{index} at PCI {buses[at]}" if buses.get(at) else str(index))
+        buses = dict(enumerate(node.buses))
+        for at, (rank, index) in enumerate(zip(node.ranks, node.devices, strict=False)):
+            yield rank, (node.name, f"{index} at PCI {buses[at]}" if buses.get(at) else str(index))
 
 
-def _describe(cause: Blame, seats: dict[int, tuple[str, str]]) -> Suspect:
+def _describe(cause: Blame, locations: dict[int, tuple[str, str]]) -> Suspect:
     def where(rank: int) -> str:
-        return f"rank {rank} ({seats[rank][0]}, device {seats[rank][1]})" if rank in seats else f"rank {rank}"
+        return (
+            f"rank {rank} ({locations[rank][0]}, device {locations[rank][1]})" if rank in locations else f"rank {rank}"
+        )
 
     ranks = [rank for rank in cause if rank is not None]
     role = "link" if len(ranks) == 2 else "receiver" if cause[0] is None else "sender"
-    hosts = tuple(dict.fromkeys(seats[rank][0].partition("#")[0] for rank in ranks if rank in seats))
+    hosts = tuple(dict.fromkeys(locations[rank][0].partition("#")[0] for rank in ranks if rank in locations))
     return Suspect(*cause, f"{role} {' -> '.join(map(where, ranks))}", hosts)

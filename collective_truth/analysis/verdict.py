@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from collective_truth.analysis.controls import control_doubts, judge_controls
 from collective_truth.analysis.effects import describe_effects
 from collective_truth.analysis.launches import LaunchView, launch_views
 from collective_truth.analysis.result import ArmResult, Result, Trial
 from collective_truth.analysis.script import describe_script, script_trials
 from collective_truth.analysis.suspects import find_suspects
-from collective_truth.analysis.trials import disbelieve_refusals, judge_trial, observe
+from collective_truth.analysis.trials import control_doubts, disbelieve_refusals, judge_controls, judge_trial, observe
 from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, read_runs
 from collective_truth.plan.cases import parse_case
+from collective_truth.records.run import Began, Cut, Finished, GaveUp, Stopped
 
 
 def load(*paths: Path | str) -> Result:
@@ -32,17 +32,17 @@ def load_all(paths: Sequence[Path]) -> list[Result]:
 def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     plan, problems = evidence.plan, list(evidence.problems)
     backend = backend_for(plan.backend, plan.device)
-    if "script" in evidence.header:
-        result = assemble(evidence, script_trials(evidence, backend, problems), problems)
+    if evidence.header.script:
+        result = assemble(evidence, script_trials(evidence, evidence.header.script, backend, problems), problems)
         describe_script(result)
         result.doubts += _unproven(result, backend)
         return result
     by_role: dict[str, list[LaunchView]] = defaultdict(list)
     for view in launch_views(evidence, problems):
-        by_role[view.start["role"]].append(view)
+        by_role[view.start.role].append(view)
     by_trial: dict[tuple[str, int], list[LaunchView]] = defaultdict(list)
     for view in by_role["trial"] + by_role["orphan"]:
-        by_trial[view.start["arm"], view.start["trial"]].append(view)
+        by_trial[view.start.arm, view.start.trial].append(view)
     trials = []
     for (arm, number), views in by_trial.items():
         trials.append(trial := judge_trial(plan, arm, number, views, problems))
@@ -53,29 +53,29 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     result = assemble(evidence, trials, problems)
     result.controls = judge_controls(by_role["control"], plan.nproc)
     result.suspects = find_suspects(result.findings, by_role["stage"], result.nodes, plan.nproc)
-    # The first release had no control for the kernel.
-    kernel_owed = evidence.header["version"] != "0.1.0" and any(trial.kernel_used for trial in result.trials)
+    # Format 1 had no control for the kernel.
+    kernel_owed = evidence.header.format > 1 and any(trial.kernel_used for trial in result.trials)
     result.doubts += control_doubts(result.controls, kernel_owed)
     result.doubts += _lost_trust(result)
-    result.doubts += _hollow(result)
+    result.doubts += _passed_untested(result)
     result.doubts += _unproven(result, backend) if read_logs else []
     return result
 
 
 def assemble(evidence: Evidence, trials: list[Trial], problems: list[str]) -> Result:
     """Lay judged trials against the plan."""
-    plan, sessions, finished = evidence.plan, evidence.entries("session"), evidence.entries("finished")
+    plan, sessions, finished = evidence.plan, evidence.entries(Began), evidence.entries(Finished)
     result = Result(evidence.path, evidence.header, plan, _arms(evidence, trials, problems))
     result.sealed, result.variables = evidence.sealed, evidence.variables
     if sessions:
-        result.nodes, result.shared_device = sessions[-1]["nodes"], sessions[-1]["shared_device"]
+        result.nodes, result.shared_device = sessions[-1].nodes, sessions[-1].shared_device
     else:
         problems.append("the journal is missing: it lies in the folder of rank 0's node")
     if finished:
-        result.seconds = finished[-1]["seconds"]
+        result.seconds = finished[-1].seconds
     else:
-        last = evidence.journal[-1] if evidence.journal else {}
-        result.stopped = last["reason"] if last.get("type") == "stopped" else "it was killed, or is still going"
+        last = evidence.journal[-1] if evidence.journal else None
+        result.stopped = last.reason if isinstance(last, Stopped) else "it was killed, or is still going"
         result.doubts.append(f"the run is incomplete ({result.stopped})")
     describe_effects(backend_for(plan.backend, plan.device), result.arms)
     result.doubts += [*(doubt for arm in result.arms for doubt in _arm_doubts(arm)), *dict.fromkeys(problems)]
@@ -86,11 +86,11 @@ def assemble(evidence: Evidence, trials: list[Trial], problems: list[str]) -> Re
 
 
 def _arms(evidence: Evidence, trials: list[Trial], problems: list[str]) -> list[ArmResult]:
-    plan, finished = evidence.plan, evidence.entries("finished")
-    cuts = {entry["arm"]: entry["reason"] for entry in evidence.entries("cut")}
+    plan, finished = evidence.plan, evidence.entries(Finished)
+    cuts = {entry.arm: entry.reason for entry in evidence.entries(Cut)}
     arms = {arm.name: ArmResult(arm, arm.repeats, [], cuts.get(arm.name)) for arm in plan.arms}
     if plan.duration:
-        reached = dict(finished[-1]["trials"]) if finished else {}
+        reached = dict(finished[-1].trials) if finished else {}
         for trial in trials:
             reached[trial.arm] = max(reached.get(trial.arm, 0), trial.number + 1)
         for arm in arms.values():
@@ -117,7 +117,7 @@ def _arm_doubts(arm: ArmResult) -> Iterator[str]:
             yield f"{count} of {arm.planned} trials of arm {arm.name} {verb}"
 
 
-def _hollow(result: Result) -> Iterator[str]:
+def _passed_untested(result: Result) -> Iterator[str]:
     """Ways in which trials can pass without having tested what was asked."""
     plan = result.plan
     masks = {
@@ -128,8 +128,8 @@ def _hollow(result: Result) -> Iterator[str]:
     for arm, name in dict.fromkeys(unchecked):
         yield f"arm {arm} checked no case of {name}: all were unsupported or skipped"
     software = [record for trial in passing for record in trial.software]
-    idle = sorted({function for record in software for function in record.get("idle_overrides", {}).values()})
-    if idle and not any(record.get("overrides") for record in software):
+    idle = sorted({function for record in software for function in record.idle_overrides.values()})
+    if idle and not any(record.overrides for record in software):
         yield f"no checked case called {', '.join(idle)}"
     if passing and len(passing) == len(result.trials) and any(trial.firings for trial in passing):
         yield "an injected fault fired, and changed no result"
@@ -137,8 +137,8 @@ def _hollow(result: Result) -> Iterator[str]:
 
 def _lost_trust(result: Result) -> list[str]:
     """What a kernel passed before it was caught out cannot be relied on."""
-    software = [record for trial in result.trials for record in trial.software if record.get("kernel")]
-    reasons = dict.fromkeys(record["kernel_distrust"] for record in software if "kernel_distrust" in record)
+    software = [record for record in result.software if record.kernel]
+    reasons = dict.fromkeys(record.kernel_distrust for record in software if record.kernel_distrust)
     return [f"the kernel lost our trust after it had been used: {reason}" for reason in reasons]
 
 
@@ -152,17 +152,17 @@ def _unproven(result: Result, backend: Backend) -> list[str]:
 
 
 def _history_notes(evidence: Evidence, result: Result) -> Iterator[str]:
-    if len(sessions := evidence.entries("session")) > 1:
+    if len(sessions := evidence.entries(Began)) > 1:
         redone = sum(trial.abandoned for trial in result.trials)
         yield f"The run was resumed {len(sessions) - 1} times; {redone} launches were cut off, and count only if wrong."
-    for entry in evidence.entries("stopped"):
-        if entry["lost"] and entry["reason"] != result.stopped:
-            yield f"Before it was resumed, the run {entry['reason']}."
+    for stop in evidence.entries(Stopped):
+        if stop.lost and stop.reason != result.stopped:
+            yield f"Before it was resumed, the run {stop.reason}."
     if discounted := sum(trial.discounted for trial in result.trials):
         yield f"{discounted} wrong outputs do not count as corruption, because a peer failed in the same call."
     if continued := sum(trial.starts > 1 for trial in result.trials):
         yield f"After a case broke, {continued} trials went on from the next case in new processes."
-    for collective in dict.fromkeys(entry["collective"] for entry in evidence.entries("gave-up")):
+    for collective in dict.fromkeys(entry.collective for entry in evidence.entries(GaveUp)):
         yield f"The rest of {collective} was skipped in some trials, after three of its cases broke in a row."
     if result.seconds is not None and not result.sealed:
         yield "The run has no checksums, so later changes to its files cannot be ruled out."

@@ -1,4 +1,4 @@
-"""What the harness needs to know about a collective library."""
+"""What the harness needs to know about a collective library, and what its log can say."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,8 +6,44 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from collective_truth.backends.log_text import split_last_error
-from collective_truth.backends.observed import Observed
 from collective_truth.plan.model import Arm
+
+
+@dataclass(frozen=True, order=True)
+class Tuning:
+    """How one message size was really sent."""
+
+    collective: str
+    """As the library names it, such as AllReduce; empty where the log does not say."""
+    size: int
+    """In bytes."""
+    algorithm: str
+    protocol: str
+    channels: int
+    """Channels used; 0 where the log does not say."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """None or empty wherever the log does not say."""
+
+    library: str | None = None
+    version: str | None = None
+    build: str | None = None
+    """The git hash. One RCCL version number spans releases that behave differently."""
+    channels: int | None = None
+    """Channels built, which may be more than were used."""
+    transports: tuple[str, ...] = ()
+    """Sorted: P2P, SHM or NET/<name>."""
+    tuning: tuple[Tuning, ...] = ()
+    runners: tuple[str, ...] = ()
+    """FlagCX's runners: homo, host, hybrid or uni."""
+    inner: str | None = None
+    """The vendor library under FlagCX, with its version."""
+    ignored: tuple[str, ...] = ()
+    """Variables that the library said it ignored or could not parse."""
+    warnings: tuple[str, ...] = ()
+
 
 # torch's own refusals, the same under every backend.
 _TORCH_REFUSALS = (r"does not support.* ?on complex tensors", r"Backend \S+ does not support")
@@ -32,8 +68,8 @@ class Backend:
     debug_file_variables: Mapping[str, str] = field(default_factory=dict)
     """Log stream name -> the variable that names its file."""
     read_log: Callable[[str], Observed] = lambda text: Observed()
-    ask_group: Callable[[Any, Any], dict[str, Any]] = lambda group, device: {}
-    """For a library with no log: fields of `Observed`, read from the live group."""
+    ask_group: Callable[[Any, Any], Observed] = lambda group, device: Observed()
+    """For a library with no log: its name and channels, read from the live group."""
     must_prove_itself: bool = False
     """The library can be bypassed silently, so a trial counts only if its log names it."""
     can_start_eagerly: bool = True

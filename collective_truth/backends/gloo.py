@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from collective_truth.backends.base import Backend
+from collective_truth.backends.base import Backend, Observed
 
 
-def _count_devices(group: Any, device: Any) -> dict[str, Any]:
-    return {"library": "Gloo", "channels": len(group._get_backend(device).options._devices)}
+def _count_devices(group: Any, device: Any) -> Observed:
+    return Observed(library="Gloo", channels=len(group._get_backend(device).options._devices))
 
 
 GLOO = Backend(

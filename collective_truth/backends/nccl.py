@@ -1,4 +1,6 @@
-"""NCCL, on NVIDIA GPUs."""
+"""NCCL, and RCCL, which a ROCm torch calls "nccl", on a device that it calls "cuda"."""
+
+from dataclasses import replace
 
 from collective_truth.backends.base import Backend
 from collective_truth.backends.nccl_log import read_nccl_log
@@ -45,4 +47,16 @@ NCCL = Backend(
         {"NCCL_CUMEM_ENABLE": "0"},
         {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"},
     ),
+)
+
+RCCL = replace(
+    NCCL,
+    name="rccl",
+    title="RCCL",
+    torch_build="hip",
+    prefixes=(*NCCL.prefixes, "RCCL_", "HSA_", "HIP_", "ROCR_", "GPU_", "AMD_"),
+    observable=rf"{NCCL.observable}|RCCL_(DIRECT_\w+|(DDA|MSCCL|MSCCLPP|LL128_FORCE)_ENABLE)",
+    conf_files=("$NCCL_CONF_FILE", "~/.rccl.conf", "/etc/rccl.conf"),
+    libraries=r"librccl\.so",
+    safe_switches=(*NCCL.safe_switches, {"HSA_ENABLE_SDMA": "0"}, {"GPU_FORCE_BLIT_COPY_SIZE": "0"}),
 )

@@ -2,8 +2,8 @@
 
 import re
 
+from collective_truth.backends.base import Observed, Tuning
 from collective_truth.backends.log_text import ignored_variables, plain_text, warnings_in
-from collective_truth.backends.observed import Observed, Tuning
 
 _VERSION = r"(\d{1,3}\.\d{1,3}\.\d{1,3})"
 _RCCL_BANNER = re.compile(

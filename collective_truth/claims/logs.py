@@ -6,13 +6,12 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from collective_truth.analysis.benchmarks import TIMINGS
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.verdict import load
+from collective_truth.claims.benchmarks import TIMINGS
 from collective_truth.errors import require_known
-from collective_truth.evidence.folder import HEADER
-from collective_truth.evidence.seal import SEAL, strict_seal_problems
-from collective_truth.upstream.pins import COPY
+from collective_truth.evidence.folder import COPY, HEADER
+from collective_truth.evidence.sources import SEAL, strict_seal_problems
 
 NOT_EVIDENCE = ("README.md", ".gitattributes", ".gitignore", ".gitkeep")
 """These may lie between the sealed folders, and among the figures."""

@@ -9,14 +9,11 @@ from urllib.parse import unquote
 
 from collective_truth.claims.logs import NOT_EVIDENCE, Logs
 from collective_truth.claims.markers import Marker, find_markers
-from collective_truth.claims.pairs import pair_differences
-from collective_truth.claims.tables import table_of
-from collective_truth.claims.values import allow, benchmark_value, run_value
+from collective_truth.claims.values import allow, benchmark_value, pair_differences, run_value, table_of
 from collective_truth.errors import UsageError, require_known
 from collective_truth.report.document import printable
-from collective_truth.report.figures import render
+from collective_truth.report.figures import mismatch, render
 from collective_truth.report.figures.plots import FIGURES, plot_of
-from collective_truth.report.figures.png import mismatch
 
 _IMAGE = re.compile(r"!\[[^\]]*\]\(([^\s():]+\.png)\)")
 _MARKUP = re.compile(r"[\\`*\[\]|&~$]|(?<![^\W_])_|_(?![^\W_])")

@@ -4,7 +4,12 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import bundle, compare, figures, inspect, narrow, run, selftest, upstream
+from collective_truth.cli import evidence as bundle
+from collective_truth.cli import evidence as compare
+from collective_truth.cli import evidence as figures
+from collective_truth.cli import evidence as inspect
+from collective_truth.cli import narrow, run, upstream
+from collective_truth.cli import run as selftest
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 

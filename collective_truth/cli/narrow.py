@@ -26,8 +26,8 @@ def replay(
 ) -> None:
     """Repeat a run, or one finding, with the same seed, arm and case."""
     from collective_truth.analysis.verdict import load
-    from collective_truth.launch.progress import for_terminal
-    from collective_truth.launch.running import Job
+    from collective_truth.conductor.job import Job
+    from collective_truth.conductor.progress import for_terminal
     from collective_truth.narrow.replay import replay_request
 
     show, request = printer(format), replay_request(load(folder), arm, trial, case, trust)
@@ -45,11 +45,11 @@ def shrink(
 ) -> None:
     """Reduce a failure to the least that shows it, and to a script. Exits 0 once done, 3 if it could not finish."""
     from collective_truth.analysis.verdict import load
-    from collective_truth.launch.progress import Lines
-    from collective_truth.narrow.investigate import investigate
+    from collective_truth.conductor.progress import Lines
+    from collective_truth.narrow.pages import shrink_document, shrink_json
+    from collective_truth.narrow.shrink import investigate
     from collective_truth.plan.request import parse_seconds
-    from collective_truth.report.narrowing import shrink_document, shrink_json
-    from collective_truth.report.text import as_text
+    from collective_truth.report.document import as_text
 
     require_known("format", format, ("text", "json"))
     found = investigate(load(folder), arm, case, parse_seconds(budget), out, trust, Lines().say)
@@ -70,12 +70,12 @@ def doctor(
 ) -> None:
     """Garbage output across GPUs? Find out in about a minute whether communication is to blame."""
     from collective_truth.analysis.result import EXIT_CODES
+    from collective_truth.conductor.progress import for_terminal
     from collective_truth.evidence.folder import default_folder
-    from collective_truth.launch.progress import for_terminal
     from collective_truth.narrow.doctor import examine
+    from collective_truth.narrow.pages import doctor_document, doctor_json
     from collective_truth.plan.request import Request, parse_arm
-    from collective_truth.report.narrowing import doctor_document, doctor_json
-    from collective_truth.report.text import as_text
+    from collective_truth.report.document import as_text
 
     require_known("format", format, ("text", "json"))
     request = Request(

@@ -1,5 +1,6 @@
-"""The `run` and `report` commands."""
+"""The `run`, `report` and `selftest` commands."""
 
+import json
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -12,8 +13,8 @@ from collective_truth.errors import UsageError, require_known
 
 if TYPE_CHECKING:
     from collective_truth.analysis.result import Result
-    from collective_truth.launch.cluster import Cluster
-    from collective_truth.launch.running import Job
+    from collective_truth.conductor.cluster import Cluster
+    from collective_truth.conductor.job import Job
 
 
 def printer(format: str) -> Callable[[Sequence["Result"]], int]:
@@ -41,6 +42,7 @@ def run(
     ] = None,
     repeats: options.Repeats = None,
     arm: Annotated[list[str] | None, option(help="An arm, in place of the plan's.", metavar="'NAME:K=V K=V'")] = None,
+    route: Annotated[list[str] | None, option(help="The way to reach the library. Default: torch.")] = None,
     collective: Annotated[list[str] | None, option(help="Only this collective.")] = None,
     dtype: Annotated[list[str] | None, option(help="This dtype, in place of the suite's.")] = None,
     count: Annotated[
@@ -74,6 +76,7 @@ def run(
         suite=suite_name(suite),
         repeats=repeats,
         arms=tuple(map(parse_arm, arm or ())),
+        routes=tuple(dict.fromkeys(route or ())),
         collectives=collective_names(collective),
         dtypes=dtype_names(dtype),
         counts=parse_counts(count),
@@ -88,16 +91,16 @@ def run(
     )
     request = load_request(plan, flags)
 
-    from collective_truth.launch.outer import outer_place, take_part
-    from collective_truth.launch.progress import for_terminal
-    from collective_truth.launch.running import Job
+    from collective_truth.conductor.job import Job
+    from collective_truth.conductor.launchers import outer_place, take_part
+    from collective_truth.conductor.progress import for_terminal
 
     show, place = printer(format), outer_place()
     job = Job(request, out, resume, for_terminal(), repeatable(sys.argv[1:]), trust)
     if place and nproc not in (None, place.world, place.local_ranks):
         raise UsageError(f"--nproc is {nproc}, but the launcher started {place.world} ranks. Leave --nproc out")
     if dry_run:
-        from collective_truth.report.preview import preview
+        from collective_truth.report.run import preview
 
         if not place or place.rank == 0:
             print(preview(job.preview(place.world if place else None), format))
@@ -130,3 +133,29 @@ def report(folders: options.Folders, format: options.ReportFormat = "text") -> N
     from collective_truth.analysis.verdict import load_all
 
     raise typer.Exit(printer(format)(load_all(folders)))
+
+
+def selftest(
+    nproc: options.Nproc = None,
+    backend: options.BackendName = None,
+    device: options.DeviceType = None,
+    imports: options.Imports = None,
+    out: options.Out = None,
+    format: options.TextOrJson = "text",
+) -> None:
+    """Prove the checker: plant every fault on every rank. Exits 0 if all are caught and named, else 3."""
+    from collective_truth.conductor.choice import local_ranks
+    from collective_truth.conductor.job import Job
+    from collective_truth.conductor.progress import for_terminal
+    from collective_truth.plan.request import Request, selftest_request
+    from collective_truth.report.document import as_text
+    from collective_truth.report.selftest import selftest_document, selftest_json
+
+    require_known("format", format, ("text", "json"))
+    request = Request(backends=options.one(backend), device=device, nproc=nproc, imports=tuple(imports or ()))
+    request.check()
+    request = selftest_request(request, local_ranks(request))
+    result = Job(request, out, resume=False, progress=for_terminal(failures_expected=True)).run_here()
+    summary = selftest_json(result)
+    print(json.dumps(summary) if format == "json" else as_text(selftest_document(result)))
+    raise typer.Exit(0 if summary["passed"] else 3)

@@ -45,8 +45,7 @@ def fetch(
     replace: Replace = False,
 ) -> None:
     """Download a pinned script, and keep it if its hashes match."""
-    from collective_truth.upstream.pins import PINS
-    from collective_truth.upstream.store import download, identify
+    from collective_truth.upstream.store import PINS, download, identify
 
     pin = PINS[require_known("pin", name, PINS)]
     _keep(identify(name, download(str(pin.url) if url is None else url)), replace)
@@ -62,10 +61,8 @@ def _keep(script: "Script", replace: bool) -> None:
 
 def list_scripts(format: options.TextOrJson = "text") -> None:
     """Show the shipped pins and the kept scripts, checking each against its hashes."""
-    from collective_truth.report.document import Document, Table
-    from collective_truth.report.text import as_text
-    from collective_truth.upstream.pins import PINS
-    from collective_truth.upstream.store import kept, names
+    from collective_truth.report.document import Document, Table, as_text
+    from collective_truth.upstream.store import PINS, kept, names
 
     require_known("format", format, ("text", "json"))
     rows: dict[str, dict[str, Any]] = {name: {**asdict(pin), "state": "not fetched"} for name, pin in PINS.items()}
@@ -93,7 +90,7 @@ def run(
     format: options.ReportFormat = "text",
 ) -> int:
     """Run a kept script, unmodified, over a plan's arms. The verdict and the exit code are the script's own claim."""
-    from collective_truth.launch.progress import for_terminal
+    from collective_truth.conductor.progress import for_terminal
     from collective_truth.plan.files import load_request
     from collective_truth.plan.request import Request, parse_arm
     from collective_truth.upstream.runner import run_script
@@ -122,11 +119,10 @@ def audit(
     format: options.TextOrJson = "text",
 ) -> int:
     """Tabulate which planted faults a script catches, beside ours. Exits 0 if the table is whole, else 3."""
-    from collective_truth.launch.progress import for_terminal
+    from collective_truth.conductor.progress import for_terminal
     from collective_truth.plan.request import Request
-    from collective_truth.report.audit import audit_document, audit_json
-    from collective_truth.report.text import as_text
-    from collective_truth.upstream.audit import run_audit
+    from collective_truth.report.document import as_text
+    from collective_truth.upstream.audit import audit_document, audit_json, run_audit
     from collective_truth.upstream.store import kept
 
     require_known("format", format, ("text", "json"))

@@ -1,37 +1,215 @@
-"""One run's evidence, redacted, as one zip file."""
+"""One run's evidence as one zip file. Records are redacted field by field, so that what analysis reads stays."""
 
+import getpass
+import json
+import os
+import platform
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from collective_truth.backends.log_text import FRAME
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import HEADER, JOURNAL
-from collective_truth.evidence.names import Names
-from collective_truth.evidence.redaction import Redactor
-from collective_truth.evidence.seal import SEAL, is_evidence, seal_problems, seal_text
-from collective_truth.evidence.sources import Source, open_source
+from collective_truth.evidence.folder import HEADER, JOURNAL, LOG_HEADING
+from collective_truth.evidence.names import HOME, Names
+from collective_truth.evidence.sources import SEAL, Source, checksum, is_evidence, open_source, seal_problems, seal_text
+from collective_truth.machine.facts import is_unknown
+from collective_truth.plan.privacy import WITHHELD, Secrets, is_recordable
+
+# Fields that hold only the harness's own words, case ids, numbers and digests.
+_VERBATIM = re.compile(
+    r"type|run|version|started|time|launch|role|outcome|phase|cases?|collective|kinds|got|expected|digest|md5|sha256"
+    r"|backend|device|cold|suite|init|device_order|library|flaggems|sees"
+)
+_KEYED_BY_TEXT = ("libraries", "unsupported", "skipped", "trials", "files")
+_KEYED_BY_VARIABLE = ("env", "variables", "fingerprint")
+_FINGERPRINT_TEXT = re.compile(r"host\.name|(env|conf)\..*|.*\.path")
+_HOLDS = {
+    "host": re.compile(r"host\.name|(.*[._])?(HOST|HOSTNAME|HOSTID|ADDR|NODENAME)"),
+    "user": re.compile(r"(.*[._])?(USER|USERNAME|LOGNAME)"),
+}
+_HOST_IN_LOG = re.compile(rf"(?m)^([A-Za-z][\w.-]{{0,63}}){FRAME.pattern}|\b(ip(?:-\d{{1,3}}){{4}})\b")
+_HEADING = re.compile("(" + LOG_HEADING.format(launch=r"\S+", stream=r"\S+") + ")")
+
+
+class Redactor:
+    def __init__(self, sources: Sequence[Source], hide: Iterable[str] = ()) -> None:
+        """Learns the names from the run's files, and from the machine and account that it runs on."""
+        hosts: list[str] = []
+        fixed: set[str] = set()
+        variables: set[tuple[str, str]] = set()
+        in_logs: dict[str, None] = {}
+        users = _own_accounts()
+        for source in sources:
+            for name in filter(_is_bundled, source.names):
+                for piece in filter(_may_name_anyone, _pieces(source, name)):
+                    record = None if name.endswith(".log") else _parsed(piece)
+                    hosts += (node.partition("#")[0] for node in _node_names(record or {}))
+                    fixed.update(_fixed_texts(record))
+                    variables.update(_variables(record))
+                    text = piece.decode(errors="replace")
+                    in_logs |= dict.fromkeys(map("".join, _HOST_IN_LOG.findall(text)))
+                    users += dict.fromkeys(HOME.findall(text))
+        hosts = list(dict.fromkeys([*hosts, platform.node()]))
+        # One that ends in a known name is that host, run into another rank's last word.
+        short_hosts = tuple(host.partition(".")[0] for host in hosts if host)
+        hosts += (host for host in in_logs if not host.endswith(short_hosts))
+        names = [*(("host", host) for host in hosts), *(("user", user) for user in users)]
+        self.names = Names(
+            [(kind, name) for kind, name in (*names, *(("name", word) for word in hide)) if name],
+            homes={"/root", os.path.expanduser("~").rstrip("/")} - {"~"},
+            vocabulary={word for text in fixed for word in (text, *re.findall(r"\w+", text))},
+            without_secrets=Secrets(variables).in_settings,  # the first release recorded them
+        )
+
+    def file(self, name: str, copies: Sequence[Source]) -> Iterator[bytes]:
+        """Keeps the number of lines, and leaves a damaged record damaged.
+
+        Several folders have a file of one name if they share a disk, or if a resumed rank moved to another node.
+        """
+        if name == HEADER:
+            header = self._value(json.loads(copies[0].read(name)))
+            yield _encoded(json.dumps(header, indent=1, ensure_ascii=False) + "\n")
+        elif name.endswith(".log"):
+            yield self._text(reduce(_joined, (source.read(name) for source in copies)))
+        else:
+            lines, separator = _distinct_lines(name, copies), b""
+            while batch := list(islice(lines, 1000)):
+                yield separator + b"\n".join([self._line(line) if _may_name_anyone(line) else line for line in batch])
+                separator = b"\n"
+
+    def _text(self, content: bytes) -> bytes:
+        pieces = _HEADING.split(content.decode(errors="surrogateescape"))
+        pieces[::2] = map(self.names, pieces[::2])
+        return "".join(pieces).encode(errors="surrogateescape")
+
+    def _line(self, line: bytes) -> bytes:
+        record = _parsed(line)
+        if record is None:
+            return self._text(line)
+        redacted = self._value(record)
+        return line if redacted == record else _encoded(json.dumps(redacted, ensure_ascii=False, separators=(",", ":")))
+
+    def _value(self, value: Any, field: str = "", parent: str = "") -> Any:
+        if isinstance(value, dict):
+            rename = self.names if field in _KEYED_BY_TEXT else str
+            return {rename(key): self._value(item, key, field) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(item, field, parent) for item in value]
+        if not isinstance(value, str) or _is_verbatim(value, field, parent):
+            return value
+        if _is_variable(field, parent) and not is_recordable(field.rpartition(".")[2], value):
+            return WITHHELD
+        if (parent, field) == ("nodes", "name"):
+            host, mark, node = value.partition("#")
+            return self.names.exactly("host", host) + mark + self.names(node)
+        kind = next((kind for kind, holds in _HOLDS.items() if holds.fullmatch(field)), None)
+        return self.names.exactly(kind, value) if kind else self.names(value)
+
+
+def _is_verbatim(value: str, field: str, parent: str) -> bool:
+    if parent == "fingerprint" and not _FINGERPRINT_TEXT.fullmatch(field):
+        return not is_unknown(value)  # the reason may quote an error
+    if parent in _KEYED_BY_VARIABLE:
+        return field.endswith("VERSION") and bool(re.fullmatch(r"[\d.]+", value))
+    return bool(_VERBATIM.fullmatch(field))
+
+
+def _is_variable(field: str, parent: str) -> bool:
+    return parent in ("env", "variables") or (parent == "fingerprint" and field.startswith(("env.", "conf.")))
+
+
+def _variables(value: Any, field: str = "", parent: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _variables(item, key, field)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _variables(item, field, parent)
+    elif isinstance(value, str) and _is_variable(field, parent):
+        yield field.rpartition(".")[2], value
+
+
+def _fixed_texts(value: Any, field: str = "", parent: str = "") -> Iterator[str]:
+    """The harness's own vocabulary, as this run used it."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if field not in (*_KEYED_BY_TEXT, *_KEYED_BY_VARIABLE):
+                yield key
+            if key != "fingerprint":
+                yield from _fixed_texts(item, key, field)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _fixed_texts(item, field, parent)
+    elif isinstance(value, str) and _is_verbatim(value, field, parent):
+        yield value
+    elif isinstance(value, str) and field == "inject":
+        yield value.partition("@")[0]
+
+
+def _pieces(source: Source, name: str) -> Iterable[bytes]:
+    return source.lines(name) if name.endswith(".jsonl") else [source.read(name)]
+
+
+def _may_name_anyone(line: bytes) -> bool:
+    """Findings and firings hold only our own words and numbers, and there may be a million."""
+    return not (
+        line.startswith((b'{"type":"finding",', b'{"type":"repeats",', b'{"type":"fired",')) and line.endswith(b"}")
+    )
+
+
+def _distinct_lines(name: str, copies: Sequence[Source]) -> Iterator[bytes]:
+    if len(copies) == 1:
+        yield from copies[0].lines(name)
+        return
+    seen: set[int] = set()
+    for source in copies:
+        yield from (line for line in source.lines(name) if line and hash(line) not in seen)
+        seen.update(map(hash, source.lines(name)))
+    yield b""
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    return None
+
+
+def _node_names(record: dict[str, Any]) -> list[str]:
+    """The record has not been checked against the schema."""
+    with suppress(KeyError, TypeError):
+        return [str(node["name"]) for node in record["nodes"]]
+    return []
+
+
+def _own_accounts() -> list[str]:
+    accounts = [os.environ.get(variable, "") for variable in ("USER", "LOGNAME", "SUDO_USER")]
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        accounts.insert(0, getpass.getuser())
+    return accounts
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+
 
 _BROKEN = re.compile(r"(.*) (has changed|has gone missing|was added) \w+ the run was sealed", re.DOTALL)
 _MATCHES_NO_FILE = "0" * 64
 
 
-def bundle_files(paths: Sequence[Path], hide: Iterable[str] = ()) -> tuple[dict[str, bytes], Names]:
-    """The bundle's files, and the names replaced in them. `paths` are the folders of one run."""
+def write_bundle(paths: Sequence[Path], out: Path, hide: Iterable[str], check: Callable[[], None]) -> tuple[int, Names]:
+    """Packs the folders of one run. Gives the number of files, and the names replaced in them.
+
+    Nothing is left at `out` unless `check` accepts it.
+    """
     sources = sorted(map(open_source, paths), key=lambda source: JOURNAL not in source.names)
-    originals = [(name, source.read(name)) for source in sources for name in source.names if _is_bundled(name)]
-    merged: dict[str, bytes] = {}
-    for name, content in originals:
-        merged[name] = _joined(name, merged.get(name, content), content)
-    redactor = Redactor(originals, hide)
-    public = {_public_name(name, redactor.names): redactor.file(name, content) for name, content in merged.items()}
-    if SEAL in sources[0].names:
-        public[SEAL] = _resealed(public, sources, redactor.names).encode(errors="replace")
-    return public, redactor.names
-
-
-def write_bundle(files: Mapping[str, bytes], out: Path, check: Callable[[Path], None]) -> None:
-    """Nothing is left at `out` unless `check` accepts it."""
+    redactor = Redactor(sources, hide)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         file = out.open("xb")
@@ -39,15 +217,28 @@ def write_bundle(files: Mapping[str, bytes], out: Path, check: Callable[[Path], 
         reason = "it already exists, and is never overwritten" if out.exists() else error.strerror
         raise UsageError(f"cannot write {out}: {reason}") from None
     try:
-        with file, zipfile.ZipFile(file, "w") as archive:
-            for name, content in sorted(files.items()):
-                member = zipfile.ZipInfo(name)  # with no time, so that one run always gives the same bytes
-                member.external_attr = 0o100644 << 16
-                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
-        check(out)
+        with file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+            checksums = {}
+            for name in sorted({name for source in sources for name in source.names if _is_bundled(name)}):
+                public, copies = _public_name(name, redactor.names), [s for s in sources if name in s.names]
+                checksums[public] = checksum(_written(archive, public, redactor.file(name, copies)))
+            if SEAL in sources[0].names:
+                checksum(
+                    _written(archive, SEAL, [_resealed(checksums, sources, redactor.names).encode(errors="replace")])
+                )
+        check()
     except BaseException:
         out.unlink()
         raise
+    return len(archive.namelist()), redactor.names
+
+
+def _written(archive: zipfile.ZipFile, name: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The member has no time, so that one run always gives the same bytes."""
+    with archive.open(name, "w") as member:
+        for chunk in chunks:
+            member.write(chunk)
+            yield chunk
 
 
 def _is_bundled(name: str) -> bool:
@@ -60,23 +251,18 @@ def _public_name(name: str, names: Names) -> str:
     return name if name in (HEADER, JOURNAL) or Path(name).stem.isdecimal() else names(name)
 
 
-def _joined(name: str, held: bytes, more: bytes) -> bytes:
-    """Two folders have a file of one name if they share a disk, or if a resumed rank moved to another node."""
-    if name == HEADER or held.startswith(more):
-        return held
-    if more.startswith(held):
-        return more
-    if name.endswith(".jsonl"):
-        lines = set(held.split(b"\n"))
-        more = b"".join(line + b"\n" for line in more.split(b"\n") if line not in lines)
+def _joined(held: bytes, more: bytes) -> bytes:
+    if held.startswith(more) or more.startswith(held):
+        return max(held, more, key=len)
     return held.removesuffix(b"\n") + b"\n" + more
 
 
-def _resealed(files: Mapping[str, bytes], sources: Sequence[Source], names: Names) -> str:
+def _resealed(checksums: Mapping[str, str], sources: Sequence[Source], names: Names) -> str:
     """A new seal that is broken exactly where the old ones were."""
-    lines = {name: seal_text([(name, content)]) for name, content in files.items()}
+    sealed = dict(checksums)
     for source in sources:
         for problem in filter(None, map(_BROKEN.fullmatch, seal_problems(source))):
-            name = _public_name(problem[1], names)
-            lines[name] = "" if problem[2] == "was added" else f"{_MATCHES_NO_FILE}  {name}\n"
-    return "".join(line for _, line in sorted(lines.items()))
+            sealed[name := _public_name(problem[1], names)] = _MATCHES_NO_FILE
+            if problem[2] == "was added":
+                del sealed[name]
+    return seal_text(sorted(sealed.items()))

@@ -4,29 +4,31 @@ import fcntl
 import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from collective_truth.errors import UsageError
-from collective_truth.evidence.inherited import repeatable_settings
 from collective_truth.evidence.origin import origin_of
-from collective_truth.evidence.portable import Portable
-from collective_truth.evidence.withheld import Secrets, without_secrets
+from collective_truth.machine.settings import repeatable_settings
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Plan
+from collective_truth.plan.privacy import Portable, Secrets, without_secrets
+from collective_truth.records.run import FORMAT, Found, Header, JournalRecord, Pin, RankRecord, to_line
 from collective_truth.version import __version__
 
-FORMAT = 1
 HEADER = "plan.json"
 JOURNAL = "run.jsonl"
 RANKS = "ranks"
 RECEIVED = "received"
 """Rank 0's copies of what other nodes wrote."""
+COPY = "script.py"
+"""What an upstream script is called, here and in the store."""
 LOG_HEADING = "#### collective-truth launch={launch} stream={stream}\n"
-
-Record = dict[str, Any]
 
 
 def now() -> str:
@@ -38,16 +40,18 @@ def default_folder(name: str) -> Path:
     return Path("runs", f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
-def new_header(plan: Plan, command: Sequence[str] | None = None, **more: Any) -> Record:
+def new_header(plan: Plan, command: Sequence[str] | None = None, script: Pin | None = None) -> Header:
     secrets_in_it = Secrets.around(plan.arms, ())
-    identity = {"format": FORMAT, "run": secrets.token_hex(8), "version": __version__, "started": now()}
-    return {
-        **identity,
-        "command": command and list(map(secrets_in_it.in_settings, command)),
-        **more,
-        "origin": origin_of(plan, repeatable_settings(os.environ)),
-        "plan": replace(plan, arms=without_secrets(plan.arms)).to_json(),
-    }
+    return Header(
+        format=FORMAT,
+        run=secrets.token_hex(8),
+        version=__version__,
+        started=now(),
+        command=list(map(secrets_in_it.in_settings, command)) if command else None,
+        script=script,
+        origin=origin_of(plan, repeatable_settings(os.environ)),
+        plan=replace(plan, arms=without_secrets(plan.arms)),
+    )
 
 
 def require_unused(folder: Path) -> None:
@@ -61,7 +65,7 @@ def _left_by_claim(path: Path) -> bool:
     return path.name.startswith(f".{HEADER}.") or (path.name == RANKS and path.is_dir() and not any(path.iterdir()))
 
 
-def join(folder: Path, header: Record) -> None:
+def join(folder: Path, header: Header) -> None:
     """Claim a node's folder, unless it holds anything but this run."""
     try:
         require_unused(folder)
@@ -71,16 +75,16 @@ def join(folder: Path, header: Record) -> None:
     claim(folder, header)
 
 
-def claim(folder: Path, header: Record) -> None:
+def claim(folder: Path, header: Header) -> None:
     """Make `folder` this run's, or refuse if it is another's. Any number of ranks may race here."""
-    path = folder / HEADER
+    path, text = folder / HEADER, json.dumps(msgspec.to_builtins(header), indent=1, ensure_ascii=False)
     try:
         if not path.exists():
             (folder / RANKS).mkdir(parents=True, exist_ok=True)
             # The link is all or nothing, and fails if another run got there first.
             draft = folder / f".{HEADER}.{secrets.token_hex(8)}"
             try:
-                draft.write_text(Portable()(json.dumps(header, indent=1, ensure_ascii=False)) + "\n", "utf-8")
+                draft.write_text(Portable()(text) + "\n", "utf-8", "replace")
                 os.link(draft, path)
             except FileExistsError:
                 pass
@@ -91,7 +95,7 @@ def claim(folder: Path, header: Record) -> None:
         owner = json.loads(path.read_bytes())["run"]
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(f"cannot write the run folder {folder}: {error}") from None
-    if owner != header["run"]:
+    if owner != header.run:
         raise UsageError(f"{folder} already holds another run, which is never overwritten")
 
 
@@ -99,8 +103,31 @@ def rank_file(folder: Path, area: str, rank: int, suffix: str) -> Path:
     return folder / area / f"{rank:04d}.{suffix}"
 
 
-def to_line(record: Record) -> str:
-    return json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n"
+class Detail:
+    """Which of one rank's findings keep their detail, so that bad news takes bounded room. All are counted.
+
+    Of each sort: the first few, the first in each arm, and any that is smaller than those before it there.
+    """
+
+    _OF_A_SORT, _IN_AN_ARM = 32, 2
+
+    def __init__(self) -> None:
+        self._kept: Counter[object] = Counter()
+        self._smallest: dict[object, tuple[int, int]] = {}
+
+    def keeps(self, arm: str, finding: Found) -> bool:
+        try:
+            case = parse_case(finding.case)
+        except UsageError:  # outside the cases, of which a trial has one or two
+            return True
+        sort = (case.call, case.layout, case.mode, case.values, finding.kinds)
+        size, in_arm = (case.count, finding.case.count("/")), (arm, sort)
+        smallest = self._smallest.get(in_arm, size)
+        if self._kept[sort] >= self._OF_A_SORT and self._kept[in_arm] >= self._IN_AN_ARM and size >= smallest:
+            return False
+        self._kept.update((sort, in_arm))
+        self._smallest[in_arm] = min(size, smallest)
+        return True
 
 
 class Appender:
@@ -128,8 +155,8 @@ class Appender:
             left = left[self._file.write(left) :]
         return text
 
-    def record(self, kind: str, **fields: Any) -> str:
-        return self.write(to_line({"type": kind, **fields}))
+    def record(self, record: RankRecord | JournalRecord) -> str:
+        return self.write(to_line(record))
 
     def log(self, launch: str, stream: str, text: str) -> str:
         """`text` is whole lines. One that reads like our heading gets another space, so that it no longer does."""

@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from collective_truth.errors import UsageError
-from collective_truth.evidence.fingerprint import library_hash
-from collective_truth.evidence.portable import Portable
-from collective_truth.evidence.withheld import is_recordable, is_withheld
+from collective_truth.machine.host import library_hash
 from collective_truth.plan.model import Plan
+from collective_truth.plan.privacy import Portable, is_recordable, is_withheld
+from collective_truth.records.run import Origin
 
 _IMPORT = "--import"
 _NAMES_AN_INPUT = re.compile(rf"{_IMPORT}|CONF_FILE|PRELOAD|PLUGIN|_LIBS?$|(TOPO|GRAPH)_FILE")
@@ -28,30 +27,29 @@ def _paths_in(value: str) -> list[str]:
     return [part for part in dict.fromkeys([value, *re.split("[:, ]", value)]) if re.search("[./<]", part)]
 
 
-def origin_of(plan: Plan, inherited: Mapping[str, str]) -> dict[str, Any]:
-    """The working folder is known by its inode, which names nobody."""
+def origin_of(plan: Plan, inherited: Mapping[str, str]) -> Origin:
     files: dict[str, str | None] = {}
     for name, value in (*inherited.items(), *_settings(plan)):
         for path in filter(os.path.exists, _paths_in(value) if is_recordable(name, value) else ()):
             is_input = _NAMES_AN_INPUT.search(name) and os.path.isfile(path)
             files[path] = library_hash(os.path.abspath(path)) if is_input else files.get(path)
     exported = {name for name, value in _settings(plan) if name in os.environ and not is_recordable(name, value)}
-    return {"folder": os.stat(".").st_ino, "files": files, "exported": sorted(exported)}
+    return Origin(os.stat(".").st_ino, files, sorted(exported))
 
 
-class Origin:
+class StoredPlan:
     """Gives a stored plan its paths and withheld values back."""
 
-    def __init__(self, plan: Plan, recorded: Mapping[str, Any] | None, run_folder: Path) -> None:
-        self._plan, self._exported = plan, recorded["exported"] if recorded else ()
+    def __init__(self, plan: Plan, recorded: Origin | None, run_folder: Path) -> None:
+        self._plan, self._exported = plan, recorded.exported if recorded else ()
         named = [(name, path) for name, value in _settings(plan) for path in _paths_in(value)]
         if recorded:
-            self._files = {path: recorded["files"][path] for _, path in named if path in recorded["files"]}
+            self._files = {path: recorded.files[path] for _, path in named if path in recorded.files}
         else:  # the first release kept no such record
             inputs = (path for name, path in named if _NAMES_AN_INPUT.search(name) and not re.search("[:, ]", path))
             self._files = dict.fromkeys(path for path in inputs if "/" in path or path.endswith((".py", ".conf")))
         places = [*run_folder.resolve().parents, Path.cwd(), *Path.cwd().parents]
-        same = (place for place in places if recorded and place.stat().st_ino == recorded["folder"])
+        same = (place for place in places if recorded and place.stat().st_ino == recorded.folder)
         movable = [path for path in self._files if not os.path.isabs(path) and not re.match("<(?!cwd>)", path)]
         alike = (place for place in places if movable and all(self._is_as_it_was(path, place) for path in movable))
         folder = next(same, None) or next(alike, None)

@@ -1,4 +1,4 @@
-"""Where evidence is read from: a run folder, or a bundle, which is never unpacked."""
+"""Where evidence is read from: a run folder, or a bundle, which is never unpacked. And the seal over either."""
 
 import io
 import os
@@ -6,6 +6,9 @@ import weakref
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from hashlib import sha256
 from pathlib import Path
 
 from collective_truth.errors import UsageError
@@ -16,6 +19,7 @@ MAX_BUNDLE_BYTES = 1 << 30
 MAX_BUNDLE_FILES = 20_000
 MAX_BUNDLE_LINES = 10_000_000
 """Reading costs time and memory for each line, however short."""
+_CHUNK = 1 << 20
 _MAX_LISTING_BYTES = 256 * MAX_BUNDLE_FILES
 
 
@@ -26,7 +30,21 @@ class Source(ABC):
             raise UsageError(f"{path} is not a run folder or bundle: it has no {HEADER}")
 
     @abstractmethod
-    def read(self, name: str) -> bytes: ...
+    def chunks(self, name: str) -> Iterator[bytes]: ...
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self.chunks(name))
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        """Without their ends. The last is whatever follows the last line end."""
+        unfinished: list[bytes] = []
+        for chunk in self.chunks(name):
+            *whole, rest = chunk.split(b"\n")
+            if whole:
+                whole[0], unfinished = b"".join([*unfinished, whole[0]]), []
+                yield from whole
+            unfinished.append(rest)
+        yield b"".join(unfinished)
 
 
 class Folder(Source):
@@ -36,11 +54,16 @@ class Folder(Source):
         plain = [file for file in found if file.is_file() and not file.is_symlink()]
         super().__init__(path, [file.relative_to(path).as_posix() for file in plain if _inside(file, path)])
 
-    def read(self, name: str) -> bytes:
-        try:
-            return (self.path / name).read_bytes()
-        except OSError as error:
-            raise UsageError(f"cannot read {self.path / name}: {error.strerror}") from None
+    def chunks(self, name: str) -> Iterator[bytes]:
+        return _chunks_of(self.path / name)
+
+
+def _chunks_of(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from iter(partial(file.read, _CHUNK), b"")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _inside(file: Path, folder: Path) -> bool:
@@ -93,22 +116,82 @@ class Bundle(Source):
         self._lines = 0
         super().__init__(path, [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)])
 
-    def read(self, name: str) -> bytes:
-        member = self._archive.getinfo(self._prefix + name)
+    def chunks(self, name: str) -> Iterator[bytes]:
+        is_new = name not in self._counted
+        self._counted.add(name)
         try:
-            with self._archive.open(member) as file:
-                content = file.read(member.file_size + 1)  # no more than it declared, whatever it really holds
+            # zipfile gives no more than a member declared, whatever it really holds.
+            with self._archive.open(self._prefix + name) as file:
+                for chunk in iter(partial(file.read, _CHUNK), b""):
+                    self._lines += chunk.count(b"\n") if is_new else 0
+                    if self._lines > MAX_BUNDLE_LINES:
+                        raise _too_big(self.path)
+                    yield chunk
         except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"{self.path}: cannot read {name}: {error}") from None
-        if name not in self._counted:
-            self._counted.add(name)
-            self._lines += content.count(b"\n")
-        if self._lines > MAX_BUNDLE_LINES:
-            raise _too_big(self.path)
-        return content
 
 
 def open_source(path: Path) -> Source:
     if not (path.is_dir() or path.is_file()):  # opening a pipe would wait for ever
         raise UsageError(f"{path}: no such run folder or bundle")
     return Folder(path) if path.is_dir() else Bundle(path)
+
+
+SEAL = "SHA256SUMS"
+
+
+def is_evidence(name: str) -> bool:
+    """Users may keep other files, such as a report, in a run folder."""
+    return name == HEADER or name.endswith(".jsonl") or (name.endswith(".log") and "/" in name)
+
+
+def checksum(chunks: Iterable[bytes]) -> str:
+    digest = sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def seal_text(checksums: Iterable[tuple[str, str]]) -> str:
+    """In the format of `sha256sum`, from each file's name and checksum."""
+    return "".join(f"{digest}  {name}\n" for name, digest in checksums)
+
+
+def seal(folder: Path) -> None:
+    """A run's evidence; or, in a folder that is not a run, every file."""
+    names = filter(is_evidence, Folder(folder).names) if (folder / HEADER).exists() else _every_file(folder)
+    draft = folder / f".{SEAL}"
+    draft.write_text(seal_text((name, checksum(_chunks_of(folder / name))) for name in names), "utf-8")
+    draft.rename(folder / SEAL)
+
+
+def seal_problems(source: Source) -> list[str]:
+    """How the evidence differs from its seal, if it has one."""
+    return _differences(source.names, source.chunks, is_evidence) if SEAL in source.names else []
+
+
+def strict_seal_problems(folder: Path, unsealed: Collection[str] = ()) -> list[str]:
+    """The same for published logs: there must be a seal, and it must cover every file but those in `unsealed`."""
+    if not (folder / SEAL).is_file():
+        return [f"it is not sealed: there is no {SEAL}"]
+    names = _every_file(folder)
+    if odd := [name for name in names if (folder / name).is_symlink() or not (folder / name).is_file()]:
+        return [f"{name} is not a plain file" for name in odd]
+    return _differences(names, lambda name: _chunks_of(folder / name), lambda name: name not in unsealed)
+
+
+def _every_file(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in files if path != folder / SEAL)
+
+
+def _differences(names: list[str], read: Callable[[str], Iterator[bytes]], matters: Callable[[str], bool]) -> list[str]:
+    lines = b"".join(read(SEAL)).decode(errors="replace").splitlines()
+    sealed = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+    problems = [f"{name} has gone missing since the run was sealed" for name in sorted(sealed.keys() - set(names))]
+    for name in filter(matters, names):
+        if name not in sealed:
+            problems.append(f"{name} was added after the run was sealed")
+        elif checksum(read(name)) != sealed[name]:
+            problems.append(f"{name} has changed since the run was sealed")
+    return problems

@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from collective_truth.analysis.bounds import chance_of_no_failure
-from collective_truth.analysis.result import ArmResult, Break, Result
+from collective_truth.analysis.result import ArmResult, Break, Result, chance_of_no_failure
 from collective_truth.backends import backend_for
+from collective_truth.conductor.choice import candidates, choose_stack, local_ranks, plan_for
+from collective_truth.conductor.launchers import local_cluster
+from collective_truth.conductor.progress import Progress
+from collective_truth.conductor.sweep import Sweep
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import require_unused
-from collective_truth.launch.choice import candidates, choose_stack, local_ranks, plan_for
-from collective_truth.launch.progress import Progress
-from collective_truth.launch.sweep import sweep
-from collective_truth.launch.torchrun import local_cluster
 from collective_truth.plan.model import DEFAULT_START_TIMEOUT, HUNG_EARLIER, Arm
 from collective_truth.plan.request import Request
 from collective_truth.plan.suites import serving_cases
@@ -82,7 +81,7 @@ def examine(
             plan = plan_for(
                 replace(request, name=f"doctor-{name}", arms=tuple(arms)), stack.backend, stack.device, nproc
             )
-            return sweep(cluster, stack, plan, folder / name, progress, until_hang=not name.startswith("confirm"))
+            return Sweep(cluster, stack, plan, progress, until_hang=not name.startswith("confirm")).run(folder / name)
 
         diagnosis.first = first = run(BASELINE, [{}], TRIALS)
         if first.stopped or not failed(first.arms[0]):

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from collective_truth.analysis.result import Result, Trial
 from collective_truth.analysis.verdict import load
+from collective_truth.conductor.choice import Stack
+from collective_truth.conductor.cluster import Cluster
+from collective_truth.conductor.session import Launch, Session
 from collective_truth.evidence.folder import JOURNAL, Appender, claim, new_header
-from collective_truth.launch.choice import Stack
-from collective_truth.launch.cluster import Cluster
-from collective_truth.launch.processes import MAX_AHEAD
-from collective_truth.launch.session import Launch, Session
 from collective_truth.plan.cases import Case
-from collective_truth.plan.injection import parse_injection
+from collective_truth.plan.faults import parse_injection
 from collective_truth.plan.model import Arm, Plan
 from collective_truth.plan.request import Request
+from collective_truth.supervisor.pool import MAX_AHEAD
 
 MISS_CHANCE = 0.005
 """How often one probe may take a failing set-up for a passing one."""

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from collective_truth.analysis.result import Result
 from collective_truth.backends import backend_for
+from collective_truth.conductor.resume import request_for, require_consent
 from collective_truth.errors import UsageError, require_known
-from collective_truth.evidence.inherited import repeatable_settings
-from collective_truth.evidence.origin import Origin, with_values_from_environment
-from collective_truth.launch.consent import require_consent
-from collective_truth.launch.resume import request_for
+from collective_truth.evidence.origin import StoredPlan, with_values_from_environment
+from collective_truth.machine.settings import repeatable_settings
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.request import Request
 from collective_truth.report.document import printable
@@ -19,7 +18,7 @@ _MOST_RANKS_FROM_MANY_NODES = 16
 
 
 def replay_request(result: Result, arm: str | None, trial: int | None, case: str | None, trusted: bool) -> Request:
-    if "script" in result.header:
+    if result.header.script:
         raise UsageError(f"{result.path} is the run of an upstream script. Repeat it with `upstream run`")
     if len(result.nodes) > 1 and result.plan.nproc > _MOST_RANKS_FROM_MANY_NODES:
         raise UsageError(f"{result.path} ran on {len(result.nodes)} nodes. Give its report's command to your launcher")
@@ -40,7 +39,7 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
     cases = plan.cases if case is None else tuple(order[: order.index(case) + 1])
     inherited = _inherited(result)
     plan = replace(plan, arms=tuple(replace(each, env=inherited | each.env) for each in arms))
-    origin = Origin(plan, result.header.get("origin"), result.path)
+    origin = StoredPlan(plan, result.header.origin, result.path)
     plan = origin.with_paths()
     unfamiliar = (replace(a, env={k: v for k, v in a.env.items() if os.environ.get(k) != v}) for a in plan.arms)
     require_consent(replace(plan, arms=tuple(unfamiliar)), trusted)

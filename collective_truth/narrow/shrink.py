@@ -1,16 +1,24 @@
 """Reduces a failure to the least that still shows it."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.summaries import size_of
+from collective_truth.backends import backend_for
+from collective_truth.conductor.choice import choose_stack
+from collective_truth.conductor.launchers import local_cluster
 from collective_truth.errors import UsageError
-from collective_truth.evidence.withheld import recorded_value
-from collective_truth.launch.choice import choose_stack
+from collective_truth.evidence.folder import default_folder, require_unused
 from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
+from collective_truth.narrow.replay import replay_request
+from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
 from collective_truth.plan.cases import NO_CALL, Case, parse_case
+from collective_truth.plan.privacy import recorded_value
 from collective_truth.plan.request import Request
 
 T = TypeVar("T")
@@ -203,3 +211,58 @@ class Shrinker:
             found.fails_on_gloo = lab.fails(found.setup, stack=gloo)
         idle = replace(found.setup, case=replace(found.setup.case, mode=NO_CALL), earlier=())
         found.fails_without_collective = lab.fails(idle)
+
+
+_MOST_SCRIPT_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Investigation:
+    shrunk: Shrunk
+    injected: tuple[str, ...]
+    script: Path | None = None
+    script_fails: bool | None = None
+    script_says: str = ""
+    perf_command: str | None = None
+
+    @property
+    def complete(self) -> bool:
+        """No script can show a fault that we planted ourselves."""
+        return self.shrunk.finished and bool(self.script_fails or self.injected)
+
+
+def investigate(
+    result: Result,
+    arm: str | None,
+    case: str | None,
+    budget: float,
+    out: Path | None,
+    trusted: bool,
+    say: Callable[[str], None],
+) -> Investigation:
+    target = choose_target(result, arm, case)
+    request = replace(replay_request(result, target.arm, None, None, trusted), locate=False)
+    folder, chosen, deadline = out or default_folder("shrink"), request.arms[0], time.monotonic() + budget
+    require_unused(folder)
+    say(f"shrinking: {target.outcome} in {target.case or 'no case'}, under arm {target.arm}")
+    with local_cluster(result.plan.nproc) as cluster, TemporaryDirectory(prefix="collective-truth-") as scratch:
+        stack = choose_stack(cluster, request)
+        shared = max(stack.sharers(cluster, result.plan.nproc)) > 1
+        lab = Lab(
+            cluster, stack, request, chosen, target.outcome, bool(target.case), Path(scratch), deadline, target.trial
+        )
+        shrunk = Shrinker(lab, target, [result.plan.cases[n] for n in result.plan.order(target.trial)], say).run()
+    if not shrunk.reproduced:
+        return Investigation(shrunk, chosen.inject)
+    folder.mkdir(parents=True, exist_ok=True)
+    script, backend = folder / "repro.py", backend_for(stack.backend, stack.device)
+    overridden = any(record.overrides for record in result.software)
+    script.write_text(standalone_script(shrunk.setup, backend, chosen, request.imports, shared, overridden), "utf-8")
+    say("running the standalone script")
+    for _ in range(1 if chosen.inject else min(lab.repeats, _MOST_SCRIPT_RUNS)):
+        ran = run_script(script, shrunk.setup, min(result.plan.timeout, 30), request.unset)
+        if ran.outcome == target.outcome:
+            break
+    says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)
+    command = perf_command(shrunk.setup, stack.backend)
+    return Investigation(shrunk, chosen.inject, script, ran.outcome == target.outcome, says, command)

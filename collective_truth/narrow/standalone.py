@@ -1,5 +1,6 @@
 """Writes a set-up as a script that needs only torch, and runs that script."""
 
+import shlex
 import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -10,10 +11,9 @@ from typing import Any
 import jinja2
 
 from collective_truth.backends import Backend
-from collective_truth.evidence.withheld import is_recordable
-from collective_truth.launch.environment import base_environment
-from collective_truth.launch.lifetime import kill_tree
-from collective_truth.launch.torchrun import outside_any_job, torchrun_command
+from collective_truth.conductor.launchers import outside_any_job, torchrun_command
+from collective_truth.machine.processes import kill_tree
+from collective_truth.machine.settings import base_environment
 from collective_truth.narrow.lab import Setup
 from collective_truth.oracle.blueprint import Blueprint, Region, TensorPlace
 from collective_truth.oracle.truth import Truth
@@ -21,6 +21,7 @@ from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import ALL, Call
 from collective_truth.plan.dtypes import DTYPES, PREMUL_SCALE
 from collective_truth.plan.model import Arm
+from collective_truth.plan.privacy import is_recordable, recorded_value
 
 _START_SECONDS = 30
 
@@ -91,7 +92,7 @@ def _steps(case: Case, me: int, members: range) -> Iterator[str]:
     op = f"_make_nccl_premul_sum({PREMUL_SCALE}.0)" if case.op == "premul_sum" else f"ReduceOp.{str(case.op).upper()}"
     options = {"op": _Text(f"dist.{op}", calls)} if case.op else {}
     options |= {"group": _Text("group", calls)} if case.group else {}
-    case.row.call(_Text("dist", calls), Call(blueprint.seat, inputs, outputs, members, options))
+    case.row.call(_Text("dist", calls), Call(blueprint.shape, inputs, outputs, members), **options)
     yield from (repr(call) for call in calls if not repr(call).startswith("dist.P2POp"))
     yield from checks
 
@@ -159,3 +160,45 @@ def run_script(path: Path, setup: Setup, timeout: float, unset: Collection[str] 
         finally:
             if process.poll() is None:
                 kill_tree(process.pid)
+
+
+# Call -> the program, and whether its size counts every rank's slot. Those that do round slots down to 16 bytes.
+_PROGRAMS = {
+    "all_gather.list": ("all_gather_perf", True),
+    "all_gather.single": ("all_gather_perf", True),
+    "all_reduce": ("all_reduce_perf", False),
+    "reduce": ("reduce_perf", False),
+    "broadcast": ("broadcast_perf", False),
+    "reduce_scatter.list": ("reduce_scatter_perf", True),
+    "reduce_scatter.single": ("reduce_scatter_perf", True),
+    "all_to_all.list": ("alltoall_perf", True),
+    "all_to_all.single": ("alltoall_perf", True),
+    "gather": ("gather_perf", True),
+    "scatter": ("scatter_perf", True),
+    "send_recv": ("sendrecv_perf", False),
+}
+_TYPES = {
+    "float16": "half",
+    "float32": "float",
+    "float64": "double",
+    "float8_e4m3fn": "f8e4m3",
+    "float8_e5m2": "f8e5m2",
+}
+_OPS = {"sum": "sum", "product": "prod", "min": "min", "max": "max", "avg": "avg", "premul_sum": "mulsum"}
+
+
+def perf_command(setup: Setup, backend: str) -> str | None:
+    case = setup.case
+    special = case.layout or case.mode or case.values or case.group or case.offset or setup.earlier
+    if backend not in ("nccl", "rccl") or special or case.call not in _PROGRAMS or case.dtype in ("bool", "complex64"):
+        return None
+    program, all_slots = _PROGRAMS[case.call]
+    nbytes = case.count * DTYPES[case.dtype].itemsize
+    if (all_slots and nbytes % 16) or not nbytes or (case.op and case.op not in _OPS):
+        return None
+    nbytes *= setup.nproc if all_slots else 1
+    words = [program, "-b", nbytes, "-e", nbytes, "-g", setup.nproc, "-d", _TYPES.get(case.dtype, case.dtype), "-c", 1]
+    words += ["-o", _OPS[case.op]] if case.op else []
+    words += ["-r", case.root] if case.root is not None and not case.row.pairwise else []
+    variables = (f"{name}={shlex.quote(recorded_value(name, value))}" for name, value in setup.variables)
+    return " ".join([*variables, *map(str, words)])

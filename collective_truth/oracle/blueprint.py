@@ -11,7 +11,7 @@ from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case
-from collective_truth.plan.collectives import Piece, Seat
+from collective_truth.plan.collectives import Piece, RankShape
 from collective_truth.plan.dtypes import DTYPES
 
 GUARD = 256
@@ -42,13 +42,13 @@ class TensorPlace:
     strides: tuple[int, ...]
 
 
-def seat_of(case: Case, me: int, world: int) -> Seat:
-    return Seat(me, world, case.root or 0, case.count)
+def shape_of(case: Case, me: int, world: int) -> RankShape:
+    return RankShape(me, world, case.root or 0, case.count)
 
 
 def bytes_needed(case: Case, me: int, world: int) -> int:
-    seat, row = seat_of(case, me, world), case.row
-    pieces = row.sends(seat) + ([] if row.overwrites else row.receives(seat))
+    shape, row = shape_of(case, me, world), case.row
+    pieces = row.sends(shape) + ([] if row.overwrites else row.receives(shape))
     return sum(piece.elements for piece in pieces) * DTYPES[case.dtype].itemsize
 
 
@@ -60,15 +60,15 @@ def _guard_block(trial: str, dtype: str, rank: int) -> bytes:
 class Blueprint:
     def __init__(self, truth: Truth, me: int) -> None:
         case, row = truth.case, truth.case.row
-        self.truth, self.seat = truth, seat_of(case, me, truth.world)
+        self.truth, self.shape = truth, shape_of(case, me, truth.world)
         self.regions: list[Region] = []
         """In order, with no gap between them."""
         self.size = 0
         self._itemsize = truth.elements.itemsize
         self._misalignment = case.offset * self._itemsize
         self._guards = _guard_block(truth.trial, case.dtype, me)
-        sent = [self._input(slot, piece) for slot, piece in enumerate(row.sends(self.seat))]
-        self.received = [self._output(slot, piece) for slot, piece in enumerate(row.receives(self.seat))]
+        sent = [self._input(slot, piece) for slot, piece in enumerate(row.sends(self.shape))]
+        self.received = [self._output(slot, piece) for slot, piece in enumerate(row.receives(self.shape))]
         if row.overwrites:
             region = self.received[0] if self.received else Region("input", sent[0].before, None)
             region.before = sent[0].before
@@ -80,6 +80,10 @@ class Blueprint:
             self.outputs = self._place_all(self.received, "out")
         self._fence()
 
+    @property
+    def results(self) -> list[Message]:
+        return [region.after for region in self.received if region.after is not None]
+
     def _input(self, slot: int, piece: Piece) -> Region:
         message = self.truth.message(piece)
         return Region("input", message, message, piece, slot)
@@ -89,11 +93,11 @@ class Blueprint:
         return Region("output", message.with_tile(self.truth.elements.poison(message.tile)), message, piece, slot)
 
     def _overlap(self, sent: list[Region], received: list[Region]) -> None:
-        me, gathers = self.seat.me, not self.truth.case.row.reduces
+        me, gathers = self.shape.me, not self.truth.case.row.reduces
         shared = received[me if gathers else 0]
         shared.before = sent[0 if gathers else me].before
         whole = self._place(received if gathers else [*sent[:me], shared, *sent[me + 1 :]], "both")
-        own = TensorPlace(shared.offset // self._itemsize, (self.seat.elements,), (1,))
+        own = TensorPlace(shared.offset // self._itemsize, (self.shape.elements,), (1,))
         self.inputs, self.outputs = ([own], [whole]) if gathers else ([whole], [own])
 
     def _place_all(self, regions: list[Region], side: str) -> list[TensorPlace]:
@@ -122,7 +126,9 @@ class Blueprint:
                 self._append(region)
             return TensorPlace(start // self._itemsize, ((self.size - start) // self._itemsize,), (1,))
         shape = _four_dimensions(case.count, len(regions))
-        chosen = self.seat.me % 2 == 1 if case.side == "odd_ranks" else "both" in (side, case.side) or side == case.side
+        chosen = (
+            self.shape.me % 2 == 1 if case.side == "odd_ranks" else "both" in (side, case.side) or side == case.side
+        )
         strides = _strides(shape, case.layout if chosen else None)
         self._append(self._arranged(regions, shape, strides))
         return TensorPlace(start // self._itemsize, shape, strides)

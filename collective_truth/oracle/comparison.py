@@ -3,13 +3,13 @@
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.diagnosis import Context, Diagnosis, Explanation
-from collective_truth.oracle.kinds import in_order
+from collective_truth.oracle.findings import Damage, Part, Sample, in_order
 from collective_truth.oracle.tiles import BLOCK, Array
 from collective_truth.plan.collectives import ALL
 
@@ -36,25 +36,25 @@ def differences_in(region: Region, got: memoryview, start: int = 0) -> Iterator[
 
 
 @dataclass
-class _Damage:
+class _Tally:
     region: Region
     wrong: int = 0
     blocks: int = 0
     ranges: list[list[int]] = field(default_factory=list)
-    samples: list[dict[str, Any]] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     explanations: list[Explanation] = field(default_factory=list)
 
 
-def examine(blueprint: Blueprint, differences: Iterable[Difference], context: Context) -> dict[str, Any] | None:
+def examine(blueprint: Blueprint, differences: Iterable[Difference], context: Context) -> Damage | None:
     """The finding, as it is recorded; None if every difference is one that the case allows."""
-    damaged: dict[int, _Damage] = {}
+    damaged: dict[int, _Tally] = {}
     for region, start, got in _as_contiguous(blueprint, differences):
         assert region.after is not None
         expected = region.after.read(start, len(got))
         wrong = _wrong_elements(blueprint, region, start, got, expected)
         if not wrong.any():
             continue
-        damage = damaged.setdefault(id(region), _Damage(region))
+        damage = damaged.setdefault(id(region), _Tally(region))
         _note(blueprint, damage, start // blueprint.truth.elements.itemsize, wrong, got, expected)
         if region.role == "output" and damage.blocks <= _BLOCKS_DIAGNOSED and len(damaged) <= _MAX_PARTS:
             damage.explanations += _explain(Diagnosis(blueprint, region, context, start, got, wrong))
@@ -99,7 +99,7 @@ def _wrong_elements(blueprint: Blueprint, region: Region, start: int, got: bytes
     return np.asarray(wrong.reshape(len(got) // elements.itemsize, -1).any(axis=1))
 
 
-def _note(blueprint: Blueprint, damage: _Damage, first: int, wrong: Array, got: bytes, expected: bytes) -> None:
+def _note(blueprint: Blueprint, damage: _Tally, first: int, wrong: Array, got: bytes, expected: bytes) -> None:
     damage.wrong += int(np.count_nonzero(wrong))
     damage.blocks += 1
     edges = np.flatnonzero(np.diff(wrong, prepend=False, append=False)).reshape(-1, 2) + first
@@ -112,7 +112,7 @@ def _note(blueprint: Blueprint, damage: _Damage, first: int, wrong: Array, got: 
     if damage.blocks == 1:
         for index in np.flatnonzero(wrong)[:_MAX_SAMPLES].tolist():
             got_text, expected_text = (_show(blueprint, content, index) for content in (got, expected))
-            damage.samples.append({"index": first + index, "got": got_text, "expected": expected_text})
+            damage.samples.append(Sample(first + index, got_text, expected_text))
 
 
 def _show(blueprint: Blueprint, content: bytes, index: int) -> str:
@@ -122,7 +122,7 @@ def _show(blueprint: Blueprint, content: bytes, index: int) -> str:
     return f"{values} (0x{raw[::-1].hex()})"
 
 
-def _finding(blueprint: Blueprint, damaged: list[_Damage], context: Context) -> dict[str, Any]:
+def _finding(blueprint: Blueprint, damaged: list[_Tally], context: Context) -> Damage:
     def source(region: Region) -> int | None:
         sent = region.role == "output" and region.piece is not None and region.piece.source != ALL
         return context.ranks[region.piece.source] if sent and region.piece else None
@@ -136,27 +136,20 @@ def _finding(blueprint: Blueprint, damaged: list[_Damage], context: Context) -> 
         kinds.update(ordered)
         joint = " and " if any(e.words.startswith("in part") for e in explanations) else ", or "
         sentences.append(f"{_name(blueprint, region)} {joint.join(e.words for e in explanations[:3])}")
+        elements = region.before.nbytes // blueprint.truth.elements.itemsize
+        ranges = [(low, high) for low, high in damage.ranges]
         parts.append(
-            {
-                "role": region.role,
-                "slot": region.slot,
-                "source": source(region),
-                "elements": region.before.nbytes // blueprint.truth.elements.itemsize,
-                "wrong": damage.wrong,
-                "ranges": damage.ranges,
-                "samples": damage.samples,
-                "kinds": ordered,
-            }
+            Part(region.role, region.slot, source(region), elements, damage.wrong, ranges, damage.samples, ordered)
         )
     more = f", and {len(damaged) - _MAX_PARTS} more places are wrong" if len(damaged) > _MAX_PARTS else ""
-    return {
-        "kinds": in_order(kinds),
-        "summary": ", ".join(dict.fromkeys(sentences)) + more,
-        "round": blueprint.truth.round_number,
-        "wrong": sum(damage.wrong for damage in damaged),
-        "sources": [rank for damage in damaged if (rank := source(damage.region)) is not None],
-        "parts": parts,
-    }
+    return Damage(
+        kinds=tuple(in_order(kinds)),
+        summary=", ".join(dict.fromkeys(sentences)) + more,
+        round=blueprint.truth.round_number,
+        wrong=sum(damage.wrong for damage in damaged),
+        sources=tuple(rank for damage in damaged if (rank := source(damage.region)) is not None),
+        parts=tuple(parts),
+    )
 
 
 _NOT_OUTPUT = {

@@ -2,14 +2,61 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
-from collective_truth.oracle.arithmetic import mistakes
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.reductions import Reduction
 from collective_truth.oracle.tiles import Array, Message
 from collective_truth.plan.collectives import ALL, Piece
+
+Mistake = tuple[str, str, Array]
+"""The kind, the words for it, and the tile that it would give."""
+
+_MAX_RANKS_TO_RECOMBINE = 16
+_MAX_RANKS_TO_SOLVE_FOR = 64
+_OPS = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def mistakes(reduction: Reduction, ranks: Sequence[int], got: Array, places: Array) -> Iterator[Mistake]:
+    """`got` are some of the wrong values, and `places` where in the tile they belong."""
+    world, finish = reduction.world, reduction.finish
+
+    def shares(without: int | None = None) -> Iterator[Array]:
+        return (reduction.scaled(reduction.share(rank)) for rank in range(world) if rank != without)
+
+    total = reduction.combined(shares())
+    for rank, share in enumerate(shares()):
+        name = f"rank {ranks[rank]}'s contribution"
+        if world > 1 and reduction.combine is np.add:
+            yield "contribution-missing", f"lacks {name}", finish(total - share)
+        elif 1 < world <= _MAX_RANKS_TO_RECOMBINE:
+            yield "contribution-missing", f"lacks {name}", finish(reduction.combined(shares(without=rank)))
+        yield "contribution-doubled", f"has {name} twice", finish(reduction.combine(total, share))
+    if reduction.op == "sum" and 2 < world <= _MAX_RANKS_TO_SOLVE_FOR and len(got) >= 2 * world:
+        yield from _several_ranks(np.array(list(shares())), ranks, got, places)
+    for op, combine in _OPS.items():
+        if op != reduction.op and (op == "sum" or world > 1):
+            yield "wrong-op", f"holds the {op}, not the {reduction.op}", reduce(combine, shares())
+    for factor in {2, world} - {1} if reduction.elements.kind != "bool" else ():
+        yield "wrong-op", f"is {factor} times too large", finish(total) * float(factor)
+        yield "wrong-op", f"is {factor} times too small", finish(total) / factor
+
+
+def _several_ranks(shares: Array, ranks: Sequence[int], got: Array, places: Array) -> Iterator[Mistake]:
+    """Solves for how many times each share was added, as when a whole node's are lost."""
+    known = shares[:, places].T.astype(np.float64)
+    if not (np.isfinite(got).all() and np.isfinite(known).all()):
+        return
+    size = np.abs(known).sum(axis=1) + np.finfo(np.float64).tiny  # lanes differ in scale
+    times = np.rint(np.linalg.lstsq(known / size[:, None], got / size, rcond=None)[0])
+    if np.isin(times, (0, 1, 2)).all() and (times != 1).sum() > 1 and len(set(times)) > 1:
+        result = times.astype(shares.dtype) @ shares
+        for count, kind, words in ((0, "contribution-missing", "lacks"), (2, "contribution-doubled", "counts twice")):
+            if named := [str(ranks[rank]) for rank in np.flatnonzero(times == count).tolist()]:
+                yield kind, f"{words} the share of rank{'s' * (len(named) > 1)} {', '.join(named)}", result
+
 
 _MAX_RANKS_FOR_QUADRATIC_SEARCH = 16
 
@@ -98,7 +145,7 @@ class Diagnosis:
         # With two ranks, a result that is one rank's input is simply the other's share missing.
         if mine.source != ALL or world > 2:
             for source in range(world):
-                if source != mine.source and not (mine.source == ALL and source == self._blueprint.seat.me):
+                if source != mine.source and not (mine.source == ALL and source == self._blueprint.shape.me):
                     yield f"rank {ranks[source]}'s data", mine._replace(source=source)
         if mine.destination != ALL and (mine.source != ALL or world <= _MAX_RANKS_FOR_QUADRATIC_SEARCH):
             for destination in range(world):

@@ -7,10 +7,10 @@ from functools import cached_property, lru_cache
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.collectives import COLLECTIVES, Collective
 from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
+from collective_truth.plan.programs import MODES
 
 LAYOUTS = ("strided", "transposed", "channels_last")
 SIDES = ("both", "in", "out", "odd_ranks")
-MODES = ("late", "reused", "side_stream", "graph")
 NO_CALL = "no_call"
 """A mode that prepares and checks memory with no collective in between."""
 VALUES = ("special", "nan_first", "nan_last", "full_range")
@@ -19,6 +19,10 @@ MAX_COUNT = 2**40
 MAX_LAYOUT_COUNT = 2**20
 
 _CHOICES = {"op": OPS, "layout": LAYOUTS, "side": SIDES, "mode": (*MODES, NO_CALL), "values": VALUES, "group": GROUPS}
+
+
+def members_of(group: str | None, world: int) -> range:
+    return range(world)[GROUPS[group]] if group else range(world)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Case:
         return "/".join(words)
 
     @property
-    def lopsided(self) -> bool:
+    def is_one_sided(self) -> bool:
         """Some ranks meet its layout in this call before others do, or never."""
         return self.side == "odd_ranks" or (self.side in ("in", "out") and (self.row.rooted or self.row.pairwise))
 
@@ -66,7 +70,7 @@ class Case:
         return name in (self.collective, self.call)
 
     def members(self, world: int) -> range:
-        return range(world)[GROUPS[self.group]] if self.group else range(world)
+        return members_of(self.group, world)
 
     def obstacle(self, world: int) -> str | None:
         """Why this case has no meaning at this world size, or None."""

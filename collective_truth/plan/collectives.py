@@ -18,7 +18,7 @@ class Piece(NamedTuple):
     elements: int
 
 
-class Seat(NamedTuple):
+class RankShape(NamedTuple):
     """One rank's place in a case. Ranks here count within the group."""
 
     me: int
@@ -31,21 +31,23 @@ class Seat(NamedTuple):
         return [rank for rank in range(self.world) if rank != self.me]
 
 
-Flow = Callable[[Seat], list[Piece]]
+Flow = Callable[[RankShape], list[Piece]]
 
 
 class Call(NamedTuple):
-    seat: Seat
+    """One rank's arguments. Each tensor is one slot, or in a joined form all of them."""
+
+    shape: RankShape
     inputs: list[Any]
     outputs: list[Any]
     ranks: Sequence[int]
     """Group rank -> global rank."""
-    options: dict[str, Any]
-    """`group`, and `op` and `async_op` where they apply."""
+    communicator: Any = None
+    """Whatever the route gave for these ranks."""
 
     @property
     def root(self) -> int:
-        return self.ranks[self.seat.root]
+        return self.ranks[self.shape.root]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Collective:
     form: str
     sends: Flow
     receives: Flow
-    call: Callable[[Any, Call], Any]
+    call: Callable[..., Any]
+    """(dist, Call, **options), where the options are `group`, and `op` and `async_op` if they apply."""
     joined: bool = False
     """All of a rank's inputs are one tensor, and so are its outputs."""
     reduces: bool = False
@@ -79,31 +82,31 @@ class Collective:
         return f"{self.name}.{self.form}" if self.form else self.name
 
 
-def _mine(s: Seat) -> list[Piece]:
+def _mine(s: RankShape) -> list[Piece]:
     return [Piece(s.me, ALL, s.elements)]
 
 
-def _everyones(s: Seat) -> list[Piece]:
+def _everyones(s: RankShape) -> list[Piece]:
     return [Piece(rank, ALL, s.elements) for rank in range(s.world)]
 
 
-def _to_each(s: Seat) -> list[Piece]:
+def _to_each(s: RankShape) -> list[Piece]:
     return [Piece(s.me, rank, s.elements) for rank in range(s.world)]
 
 
-def _from_each(s: Seat) -> list[Piece]:
+def _from_each(s: RankShape) -> list[Piece]:
     return [Piece(rank, s.me, s.elements) for rank in range(s.world)]
 
 
-def _total(s: Seat) -> list[Piece]:
+def _total(s: RankShape) -> list[Piece]:
     return [Piece(ALL, ALL, s.elements)]
 
 
-def _my_total(s: Seat) -> list[Piece]:
+def _my_total(s: RankShape) -> list[Piece]:
     return [Piece(ALL, s.me, s.elements)]
 
 
-def _from_root(s: Seat) -> list[Piece]:
+def _from_root(s: RankShape) -> list[Piece]:
     return [Piece(s.root, s.me, s.elements)]
 
 
@@ -111,7 +114,7 @@ def _at_root(flow: Flow) -> Flow:
     return lambda s: flow(s) if s.me == s.root else []
 
 
-def _roots_copy(s: Seat) -> list[Piece]:
+def _roots_copy(s: RankShape) -> list[Piece]:
     return [] if s.me == s.root else [Piece(s.root, ALL, s.elements)]
 
 
@@ -127,30 +130,30 @@ def _with_root(flow: Flow) -> Flow:
     return lambda s: [p for p in _between_ranks(flow)(s) if s.root in (p.source, p.destination)]
 
 
-def _all_gather(dist: Any, c: Call) -> Any:
-    return dist.all_gather(c.outputs, c.inputs[0], **c.options)
+def _all_gather(dist: Any, c: Call, **options: Any) -> Any:
+    return dist.all_gather(c.outputs, c.inputs[0], **options)
 
 
-def _all_to_all_uneven(dist: Any, c: Call) -> Any:
-    received, sent = ([p.elements for p in _uneven(flow)(c.seat)] for flow in (_from_each, _to_each))
-    return dist.all_to_all_single(c.outputs[0], c.inputs[0], received, sent, **c.options)
+def _all_to_all_uneven(dist: Any, c: Call, **options: Any) -> Any:
+    received, sent = ([p.elements for p in _uneven(flow)(c.shape)] for flow in (_from_each, _to_each))
+    return dist.all_to_all_single(c.outputs[0], c.inputs[0], received, sent, **options)
 
 
-def _send_recv(dist: Any, c: Call) -> None:
-    if c.seat.me != c.seat.root:
-        dist.recv(c.outputs[0], c.root, **c.options)
-        dist.send(c.inputs[0], c.root, **c.options)
+def _send_recv(dist: Any, c: Call, **options: Any) -> None:
+    if c.shape.me != c.shape.root:
+        dist.recv(c.outputs[0], c.root, **options)
+        dist.send(c.inputs[0], c.root, **options)
         return
-    for peer, outgoing, incoming in zip(c.seat.others, c.inputs, c.outputs, strict=True):
-        dist.send(outgoing, c.ranks[peer], **c.options)
-        dist.recv(incoming, c.ranks[peer], **c.options)
+    for peer, outgoing, incoming in zip(c.shape.others, c.inputs, c.outputs, strict=True):
+        dist.send(outgoing, c.ranks[peer], **options)
+        dist.recv(incoming, c.ranks[peer], **options)
 
 
-def _batch(dist: Any, c: Call) -> None:
+def _batch(dist: Any, c: Call, **options: Any) -> None:
     operations = [
-        dist.P2POp(direction, tensor, c.ranks[peer], **c.options)
+        dist.P2POp(direction, tensor, c.ranks[peer], **options)
         for direction, tensors in ((dist.isend, c.inputs), (dist.irecv, c.outputs))
-        for peer, tensor in zip(c.seat.others, tensors, strict=True)
+        for peer, tensor in zip(c.shape.others, tensors, strict=True)
     ]
     for work in dist.batch_isend_irecv(operations):
         work.wait()
@@ -161,29 +164,29 @@ _ROWS = (
     Collective("all_gather", "list", _mine, _everyones, _all_gather),
     Collective("all_gather", "single", _mine, _everyones, joined=True, may_overlap=True,
                through=("all_gather_into_tensor",),
-               call=lambda dist, c: dist.all_gather_into_tensor(c.outputs[0], c.inputs[0], **c.options)),
+               call=lambda dist, c, **options: dist.all_gather_into_tensor(c.outputs[0], c.inputs[0], **options)),
     Collective("all_gather", "uneven", _uneven(_mine), _uneven(_everyones), _all_gather, batched=True),
     Collective("all_reduce", "", _mine, _total, reduces=True, overwrites=True,
-               call=lambda dist, c: dist.all_reduce(c.inputs[0], **c.options)),
+               call=lambda dist, c, **options: dist.all_reduce(c.inputs[0], **options)),
     Collective("reduce", "", _mine, _at_root(_total), reduces=True, overwrites=True, rooted=True,
-               call=lambda dist, c: dist.reduce(c.inputs[0], c.root, **c.options)),
+               call=lambda dist, c, **options: dist.reduce(c.inputs[0], c.root, **options)),
     Collective("broadcast", "", _at_root(_mine), _roots_copy, rooted=True,
-               call=lambda dist, c: dist.broadcast((c.inputs or c.outputs)[0], c.root, **c.options)),
+               call=lambda dist, c, **options: dist.broadcast((c.inputs or c.outputs)[0], c.root, **options)),
     Collective("reduce_scatter", "list", _to_each, _my_total, reduces=True,
-               call=lambda dist, c: dist.reduce_scatter(c.outputs[0], c.inputs, **c.options)),
+               call=lambda dist, c, **options: dist.reduce_scatter(c.outputs[0], c.inputs, **options)),
     Collective("reduce_scatter", "single", _to_each, _my_total, reduces=True, joined=True, may_overlap=True,
                through=("reduce_scatter_tensor",),
-               call=lambda dist, c: dist.reduce_scatter_tensor(c.outputs[0], c.inputs[0], **c.options)),
+               call=lambda dist, c, **options: dist.reduce_scatter_tensor(c.outputs[0], c.inputs[0], **options)),
     Collective("all_to_all", "list", _to_each, _from_each,
-               call=lambda dist, c: dist.all_to_all(c.outputs, c.inputs, **c.options)),
+               call=lambda dist, c, **options: dist.all_to_all(c.outputs, c.inputs, **options)),
     Collective("all_to_all", "single", _to_each, _from_each, joined=True, through=("all_to_all_single",),
-               call=lambda dist, c: dist.all_to_all_single(c.outputs[0], c.inputs[0], **c.options)),
+               call=lambda dist, c, **options: dist.all_to_all_single(c.outputs[0], c.inputs[0], **options)),
     Collective("all_to_all", "uneven", _uneven(_to_each), _uneven(_from_each), _all_to_all_uneven, joined=True,
                through=("all_to_all_single",)),
     Collective("gather", "", _mine, _at_root(_everyones), rooted=True,
-               call=lambda dist, c: dist.gather(c.inputs[0], c.outputs or None, c.root, **c.options)),
+               call=lambda dist, c, **options: dist.gather(c.inputs[0], c.outputs or None, c.root, **options)),
     Collective("scatter", "", _at_root(_to_each), _from_root, rooted=True,
-               call=lambda dist, c: dist.scatter(c.outputs[0], c.inputs or None, c.root, **c.options)),
+               call=lambda dist, c, **options: dist.scatter(c.outputs[0], c.inputs or None, c.root, **options)),
     Collective("send_recv", "", _with_root(_to_each), _with_root(_from_each), _send_recv, rooted=True, pairwise=True,
                through=("send", "recv")),
     Collective("batch_isend_irecv", "", _between_ranks(_to_each), _between_ranks(_from_each), _batch, pairwise=True,

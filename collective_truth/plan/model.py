@@ -1,11 +1,11 @@
 """A plan with every choice made. A run folder stores exactly this."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_START_TIMEOUT = 120.0
 """A healthy communicator of 8 GPUs can take a minute to start."""
+DEFAULT_ROUTE = "torch"
 HUNG_EARLIER = "given up after hangs"
 """Why a case was skipped."""
 
@@ -29,6 +29,7 @@ class Arm:
     first_trial: int = 0
     case_timeout: float | None = None
     """Replaces the plan's timeout once the communicator has started."""
+    route: str = DEFAULT_ROUTE
 
     @property
     def trials(self) -> range:
@@ -41,6 +42,7 @@ class Arm:
             "lazy init": self.init == "lazy",
             "no debug log": not self.debug_log,
             "reversed devices": self.device_order == "reversed",
+            f"route {self.route}": self.route != DEFAULT_ROUTE,
             "UNSAFE": self.unsafe,
         }
         return [words for words, chosen in asked.items() if chosen]
@@ -90,11 +92,3 @@ class Plan:
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Plan":
-        arms = tuple(Arm(**{**arm, "inject": tuple(arm["inject"])}) for arm in data["arms"])
-        return Plan(**{**data, "arms": arms, **{key: tuple(data[key]) for key in ("cases", "imports", "required")}})

@@ -6,10 +6,10 @@ import shlex
 from dataclasses import dataclass, fields, replace
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.evidence.withheld import is_withheld, with_public_names
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.injection import parse_injection
+from collective_truth.plan.faults import FAULTS, parse_injection
 from collective_truth.plan.model import DEFAULT_START_TIMEOUT, DEFAULT_TIMEOUT, Arm, Plan
+from collective_truth.plan.privacy import is_withheld, with_public_names
 from collective_truth.plan.spelling import check_variable, require_straight_quotes
 from collective_truth.plan.suites import suite_cases
 
@@ -37,6 +37,8 @@ class Request:
     """Several are joined with "+"."""
     repeats: int | None = None
     arms: tuple[Arm, ...] = ()
+    routes: tuple[str, ...] = ()
+    """They multiply the arms."""
     collectives: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
@@ -97,6 +99,10 @@ class Request:
             for arm in self.arms or (Arm("default", repeats),)
             if self.unsafe or not arm.unsafe
         )
+        if len(self.routes) == 1:
+            arms = tuple(replace(arm, route=self.routes[0]) for arm in arms)
+        elif self.routes:
+            arms = tuple(replace(arm, name=f"{arm.name}/{route}", route=route) for arm in arms for route in self.routes)
         if not arms:
             raise UsageError("every arm is marked unsafe. Add --unsafe to run them")
         for spec in dict.fromkeys(spec for arm in arms for spec in arm.inject):
@@ -161,3 +167,40 @@ def parse_seconds(text: str) -> float:
     if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]*)?) ?([smhd]?)", text)):
         raise UsageError(f"cannot read the time {text!r}. Write 90s, 10m or 2h")
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
+
+
+UNDAMAGED = "undamaged"
+
+# Between them these give every fault something to damage, and let each kind be told from the others.
+CASES = (
+    "all_gather.list/float32/n=64",
+    "all_gather.single/float32/n=64",
+    "all_reduce/float32/n=64/op=sum",
+    "all_reduce/float32/n=64/op=avg",
+    "reduce_scatter.single/float32/n=64/op=sum",
+    "all_gather.single/float32/n=65/mode=late",
+    "all_gather.single/float32/n=262141",
+)
+
+_BLOCKED_SECONDS = 3.0
+
+
+def selftest_request(request: Request, world: int) -> Request:
+    if world < 2:
+        raise UsageError("this needs at least 2 ranks: many of the faults are between ranks")
+    return replace(request, name="selftest", nproc=world, arms=fault_arms(range(world)), cases=CASES, locate=False)
+
+
+def fault_arms(ranks: range) -> tuple[Arm, ...]:
+    """One arm for each fault on each of `ranks`, named as it is injected, after the undamaged one."""
+    damaged = (
+        Arm(
+            name=f"{fault.name}@{rank}",
+            repeats=2 if fault.conditions.startswith("every") else 1,  # one trial with it, and one without
+            inject=(f"{fault.name}@{rank}",),
+            case_timeout=_BLOCKED_SECONDS if fault.name in ("hang", "lone-refusal") else None,
+        )
+        for fault in FAULTS.values()
+        for rank in ranks
+    )
+    return (Arm(UNDAMAGED, 2), *damaged)

@@ -9,10 +9,10 @@ from typing import Any
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.summaries import digest_disagreements, digests_by_case, support_matrix, unchecked_cases
 from collective_truth.backends import backend_for
-from collective_truth.evidence.spans import from_mask
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
 from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES
 from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.records.spans import from_mask
 from collective_truth.report import words
 from collective_truth.report.document import Section, Table, bullets
 
@@ -118,8 +118,8 @@ def not_tested(result: Result) -> Iterator[str]:
         for reason, names in unchecked_cases(result, word).items():
             named = words.some(names, 1 if word == "unsupported" else 12)
             yield f"{words.count(len(names), 'case')} {word} ({reason}): {named}."
-    software = [record for trial in result.trials for record in trial.software]
-    idle = {function for record in software for function in record.get("idle_overrides", {}).values()}
+    software = result.software
+    idle = {function for record in software for function in record.idle_overrides.values()}
     yield from (f"{function}, in trials where no checked case called it." for function in sorted(idle))
     if caveat := backend_for(plan.backend).caveat:
         yield caveat

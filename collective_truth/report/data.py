@@ -1,13 +1,31 @@
-"""A result as JSON. Users' scripts read this, so fields are only ever added."""
+"""A result as JSON and as pandas frames. Users' scripts read these, so fields are only ever added."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
-from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result
-from collective_truth.analysis.summaries import bug_for, digest_disagreements, support_matrix, unchecked_cases
+from msgspec import to_builtins
+
+from collective_truth.analysis.result import OUTCOMES, ArmResult, Break, Finding, Result
+from collective_truth.analysis.summaries import (
+    bug_for,
+    case_outcomes,
+    digest_disagreements,
+    support_matrix,
+    unchecked_cases,
+)
+from collective_truth.errors import require_known
+from collective_truth.plan.cases import parse_case
 from collective_truth.report.coverage import not_tested
 from collective_truth.report.words import replay_command
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_LISTED = 20_000
+"""Findings. Of more than this, only those that kept their detail are listed; all are counted."""
 
 
 def worst_verdict(results: Sequence[Result]) -> Result:
@@ -25,10 +43,10 @@ def results_json(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def result_json(result: Result) -> dict[str, Any]:
-    plan, suspects, script = result.plan, result.suspects, result.header.get("script")
+    plan, suspects, script = result.plan, result.suspects, result.header.script
     return {
         "verdict": result.verdict,
-        "script": script,
+        "script": script_json(result) if script else None,
         "doubts": result.doubts,
         "complete": result.stopped is None,
         "injected": plan.injections,
@@ -36,9 +54,11 @@ def result_json(result: Result) -> dict[str, Any]:
         **{name: getattr(plan, name) for name in ("backend", "device", "nproc", "cold", "seed", "suite")},
         "shared_device": result.shared_device,
         "arms": [_arm(arm) for arm in result.arms],
-        "findings": [_finding(result, finding) for finding in result.findings],
+        "findings": [_finding(result, finding) for finding in _listed(result.findings)],
+        "findings_total": len(result.findings),
+        "finding_counts": _finding_counts(result),
         "controls": [asdict(control) for control in result.controls],
-        "breaks": [asdict(broken) for broken in result.breaks],
+        "breaks": list(map(_break, result.breaks)),
         "suspects": [{**asdict(suspect), "confirmed": suspects.confirmed} for suspect in suspects.named],
         "suspect_hosts": suspects.hosts,
         "starts": sum(trial.starts for trial in result.trials),
@@ -54,8 +74,32 @@ def result_json(result: Result) -> dict[str, Any]:
         "digests_differ": digest_disagreements(result),
         "not_tested": [] if script else list(not_tested(result)),
         "notes": [*result.notes, *suspects.notes],
-        "nodes": result.nodes,
+        "nodes": to_builtins(result.nodes),
     }
+
+
+def script_json(result: Result) -> dict[str, Any]:
+    return {**to_builtins(result.header.script), "mapped": result.mapped}
+
+
+def _listed(findings: list[Finding]) -> list[Finding]:
+    if len(findings) <= MAX_LISTED:
+        return findings
+    return list(islice((finding for finding in findings if finding.parts or not finding.collective), MAX_LISTED))
+
+
+def _finding_counts(result: Result) -> list[dict[str, Any]]:
+    counts = Counter((f.arm, f.rank, f.collective, f.kind) for f in result.findings)
+    return [
+        dict(zip(("arm", "rank", "collective", "kind", "count"), (*key, n), strict=True)) for key, n in counts.items()
+    ]
+
+
+def _break(broken: Break) -> dict[str, Any]:
+    ranks = {
+        rank: {"stack": "", "message": "", "raised": False, **to_builtins(end)} for rank, end in broken.ranks.items()
+    }
+    return {**vars(broken), "ranks": ranks}
 
 
 def _arm(arm: ArmResult) -> dict[str, Any]:
@@ -74,10 +118,50 @@ def _arm(arm: ArmResult) -> dict[str, Any]:
 
 
 def _finding(result: Result, finding: Finding) -> dict[str, Any]:
-    fields = ("arm", "trial", "rank", "case", "collective", "kind", "kinds", "summary", "wrong", "sources", "parts")
+    fields = ("arm", "trial", "rank", "case", "collective", "kind", "kinds", "summary", "wrong", "sources")
     bug = bug_for(result, finding)
     return {
         **{name: getattr(finding, name) for name in fields},
+        "parts": to_builtins(finding.parts),
         "known_bug": bug and bug.url,
-        "replay": None if "script" in result.header else replay_command(result, finding),
+        "replay": None if result.header.script else replay_command(result, finding),
     }
+
+
+_FINDING = ["arm", "trial", "rank", "case", "collective", "kind", "kinds", "wrong", "summary"]
+
+
+def _arms(result: Result) -> list[dict[str, Any]]:
+    return [
+        {
+            "arm": arm.name,
+            "trials": arm.ran,
+            **{outcome: arm.counts[outcome] for outcome in (*OUTCOMES, "empty", "missing")},
+            "bound": arm.bound,
+            "channels": arm.observed.channels,
+            "transports": "+".join(arm.observed.transports),
+            "asked": arm.arm.asked,
+        }
+        for arm in result.arms
+    ]
+
+
+def _trials(result: Result) -> list[dict[str, Any]]:
+    return [
+        {"arm": t.arm, "trial": t.number, "outcome": t.outcome, "bytes": t.nbytes, "seconds": t.seconds}
+        for t in result.trials
+    ]
+
+
+def _cases(result: Result) -> list[dict[str, Any]]:
+    return [{"case": case, **asdict(parse_case(case)), "outcome": word} for case, word in case_outcomes(result).items()]
+
+
+def frame(result: Result, table: str) -> "pd.DataFrame":
+    import pandas as pd
+
+    if require_known("table", table, ("arms", "trials", "findings", "cases")) == "findings":
+        return pd.DataFrame({name: [getattr(finding, name) for finding in result.findings] for name in _FINDING})
+    if table == "trials":
+        return pd.DataFrame(_trials(result), columns=["arm", "trial", "outcome", "bytes", "seconds"])
+    return pd.DataFrame(_arms(result) if table == "arms" else _cases(result))

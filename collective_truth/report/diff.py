@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from collective_truth.analysis.conclusions import arm_verdict
 from collective_truth.analysis.diff import Diff, Side
 from collective_truth.analysis.result import ArmResult
+from collective_truth.analysis.summaries import arm_verdict
 from collective_truth.report import words
-from collective_truth.report.document import Block, Bullets, Document, Item, Paragraph, Section, Table, bullets
+from collective_truth.report.document import Block, Bullets, Document, Item, Paragraph, Section, Table, as_text, bullets
 from collective_truth.report.markdown import as_markdown
 from collective_truth.report.run import headline, observed_words
-from collective_truth.report.text import as_text
 
 _SIGNIFICANT = 0.05
 _WIDEST_CELL = 60

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from collective_truth.analysis.result import Break, Finding, Result
 from collective_truth.analysis.summaries import FindingGroup, group_findings
-from collective_truth.oracle.kinds import KINDS
+from collective_truth.oracle.findings import KINDS
 from collective_truth.report import words
 from collective_truth.report.document import Block, Bullets, Code, Item, Paragraph, Section, Table, bullets
 
@@ -17,7 +17,7 @@ def findings_section(result: Result, most: int = _MAX_GROUPS) -> Section:
     groups = group_findings(result)
     blocks: list[Block] = [Bullets([_finding_item(result, group) for group in groups[:most]])] if groups else []
     if len(groups) > most:
-        blocks.append(Paragraph(f"And {len(groups) - most} more groups; --format json lists every finding."))
+        blocks.append(Paragraph(f"And {len(groups) - most} more groups; --format json lists them."))
     return Section("Findings, the smallest failing case first", blocks)
 
 
@@ -40,10 +40,10 @@ def _finding_item(result: Result, group: FindingGroup) -> Item:
 def _evidence(finding: Finding) -> list[str]:
     lines = []
     for part in finding.parts[:2]:
-        where = f"slot {part['slot']}" if part["role"] == "output" else part["role"]
-        ranges = words.some([str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in part["ranges"]], 4)
-        sample = "".join(f"; [{s['index']}] is {s['got']}, expected {s['expected']}" for s in part["samples"][:1])
-        lines.append(f"{where}: {part['wrong']:,} of {part['elements']:,} wrong, at {ranges}{sample}")
+        where = f"slot {part.slot}" if part.role == "output" else part.role
+        ranges = words.some([str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in part.ranges], 4)
+        sample = "".join(f"; [{s.index}] is {s.got}, expected {s.expected}" for s in part.samples[:1])
+        lines.append(f"{where}: {part.wrong:,} of {part.elements:,} wrong, at {ranges}{sample}")
     return lines
 
 
@@ -69,7 +69,7 @@ def breaks_section(result: Result) -> Section:
 def _stacks(broken: Break) -> list[Block]:
     by_stack: dict[str, list[int]] = defaultdict(list)
     for rank in sorted(broken.ranks, key=lambda rank: rank not in broken.origin):
-        frames = broken.ranks[rank].get("stack", "").rpartition("(most recent call first):\n")[2].splitlines()
+        frames = broken.ranks[rank].stack.rpartition("(most recent call first):\n")[2].splitlines()
         by_stack["\n".join(frames[:6]) or "  no Python stack: the process had not started or did not answer"].append(
             rank
         )

@@ -1,17 +1,62 @@
-"""The report on one run, as a document."""
+"""The report on one run, ours or a script's, and on a plan that has not run."""
 
+import json
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 
-from collective_truth.analysis.fingerprints import describe_groups, group_alike
-from collective_truth.analysis.result import OUTCOMES, ArmResult, Result
+from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result
+from collective_truth.machine.compare import describe_groups, group_alike
 from collective_truth.plan.cases import parse_case
+from collective_truth.plan.model import Plan
+from collective_truth.plan.privacy import without_secrets
+from collective_truth.records.run import (
+    Pin,
+)
 from collective_truth.report import words
 from collective_truth.report.coverage import digests_section, matrix_section, tuning_section, untested_section
-from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, bullets
+from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, as_text, bullets
 from collective_truth.report.problems import breaks_section, findings_section, suspects_section
-from collective_truth.report.script import script_headline, script_sections
+
+
+def script_headline(result: Result, script: Pin, starts: str) -> str:
+    wrong = sum(arm.counts["wrong"] for arm in result.arms)
+    claim = f"failures in {wrong} of {starts}" if wrong else f"no failure in {starts}"
+    said = f"{script.name} reported {claim} (sees: {script.sees})"
+    return f"{result.verdict.upper()}, by the script's own claim: {said}"
+
+
+def script_lines(result: Result) -> Iterator[str]:
+    script = result.header.script
+    assert script
+    yield f"{script.name}, run unmodified: md5 {script.md5}, sha256 {script.sha256}"
+    if script.origin:
+        yield f"Origin: {script.origin}"
+    yield f"It sees: {script.sees}."
+    yield f"Wrong: any rank prints /{script.fail_pattern}/."
+    yield f"Pass: none does, any prints /{script.pass_pattern}/, and all exit with 0."
+    yield f"Mapped from outside the file: {'; '.join(result.mapped) or 'nothing'}."
+
+
+def script_sections(result: Result) -> list[Section]:
+    alike: dict[str, list[Finding]] = defaultdict(list)
+    for finding in result.findings:
+        alike[finding.summary].append(finding)
+    claims = [
+        f"On {words.ranks(f.rank for f in like)}, {words.count(len(like), 'time')}, "
+        f"under {words.some(list(dict.fromkeys(f.arm for f in like)))}, {summary}"
+        for summary, like in alike.items()
+    ]
+    unnoticed = [trial for trial in result.trials if trial.firings and trial.outcome == "pass"]
+    if ranks := [firing.rank for trial in unnoticed for firing in trial.firings]:
+        trials = words.count(len(unnoticed), "trial")
+        claims.append(f"MISSED: it claimed a pass in {trials} in which a planted fault fired on {words.ranks(ranks)}.")
+    lines = list(script_lines(result))
+    if result.shared_device:
+        lines.append("Ranks shared a GPU, so no transport between two GPUs was tested.")
+    return [Section("The script", bullets(lines)), Section("What it claimed", bullets(claims))]
+
 
 _COLD = {
     "fork": "forked from a parent that had only imported torch",
@@ -24,8 +69,8 @@ def headline(result: Result) -> str:
     """The verdict in words. A fault is only ever "not observed"."""
     wrong = sum(arm.counts["wrong"] for arm in result.arms)
     starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
-    if "script" in result.header and result.verdict != "inconclusive":
-        return script_headline(result, starts)
+    if result.header.script and result.verdict != "inconclusive":
+        return script_headline(result, result.header.script, starts)
     if result.verdict == "clean":
         where = " in one arm" if len(result.arms) > 1 else ""
         bound = f"which at 95% confidence still allows {words.percent(result.bound)} to fail{where}"
@@ -42,10 +87,8 @@ def _thin_coverage(result: Result) -> Iterator[str]:
     if result.plan.nproc == 1:
         yield "there was one rank, so nothing was communicated"
     cases = list(map(parse_case, result.plan.cases))
-    software = [record for trial in result.trials for record in trial.software]
-    own = {
-        k: v for record in software for key in ("overrides", "idle_overrides") for k, v in record.get(key, {}).items()
-    }
+    software = result.software
+    own = {name: f for record in software for name, f in (record.overrides | record.idle_overrides).items()}
     meant = {
         function: [n for n, case in enumerate(cases) if name in case.row.functions] for name, function in own.items()
     }
@@ -64,8 +107,8 @@ def run_document(result: Result) -> Document:
         planted = words.some(result.plan.injections)
         lead.append(Paragraph(f"INJECTED: {planted}. These faults were planted; this reproduces no bug.", strong=True))
     checked = f"{words.count(result.cases_checked, 'case')} and {words.size(result.bytes_checked)} checked"
-    if script := result.header.get("script"):
-        checked = f"every outcome is the script's own claim ({script['name']}; sees: {script['sees']})"
+    if script := result.header.script:
+        checked = f"every outcome is the script's own claim ({script.name}; sees: {script.sees})"
     lead += [
         Paragraph(words.caption(result)),
         Paragraph(f"Plan {result.plan.name}: {checked}. Evidence: {result.path}"),
@@ -130,19 +173,17 @@ def _controls(result: Result) -> Iterator[str]:
 
 def stack_lines(result: Result) -> Iterator[str]:
     plan, facts = result.plan, result.fingerprint
-    software = [record for trial in result.trials for record in trial.software]
+    software = result.software
     shown = ("os.name", "os.kernel", "cpu.model", "gpu.0.driver", "torch.cuda", "torch.hip", "python.version")
     yield "; ".join(f"{key} {facts[key]}" for key in shown if facts.get(key, "none") != "none") or "No fingerprint."
-    loaded = {(path, digest) for record in software for path, digest in record.get("libraries", {}).items() if digest}
+    loaded = {(path, digest) for record in software for path, digest in record.libraries.items() if digest}
     yield from (f"Loaded {path}, sha256 {digest[:16]}" for path, digest in sorted(loaded))
-    replaced = {pair for record in software for pair in record.get("overrides", {}).items()}
+    replaced = {pair for record in software for pair in record.overrides.items()}
     yield from (f"{function} was tested in place of torch.distributed.{name}." for name, function in sorted(replaced))
-    yield from {
-        f"FlagGems: {state}." for record in software if (state := record.get("flaggems", "")).startswith("enabled")
-    }
-    distrusted = {record["kernel_distrust"] for record in software if "kernel_distrust" in record}
+    yield from {f"FlagGems: {state}." for record in software if (state := record.flaggems).startswith("enabled")}
+    distrusted = {record.kernel_distrust for record in software if record.kernel_distrust}
     yield from (f"The host checked large cases in place of the kernel: {reason}" for reason in sorted(distrusted))
-    if any(record.get("opened_early") for record in software):
+    if any(record.opened_early for record in software):
         yield "Importing torch had already opened the GPU driver, before the trial's turn."
     if inherited := [
         f"{key.removeprefix('env.')}={value}" for key, value in facts.items() if key.startswith(("env.", "conf."))
@@ -150,14 +191,29 @@ def stack_lines(result: Result) -> Iterator[str]:
         yield f"Inherited by every arm: {' '.join(inherited)}"
     if result.variables:
         yield f"Set by the harness, unless an arm says otherwise: {' '.join(map('='.join, result.variables.items()))}"
-    yield from describe_groups(group_alike({node["name"]: node["fingerprint"] for node in result.nodes}))
-    seed = "" if "script" in result.header else f" Seed {plan.seed}."
+    yield from describe_groups(group_alike({node.name: node.fingerprint for node in result.nodes}))
+    seed = "" if result.header.script else f" Seed {plan.seed}."
     yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}.{seed}"
 
 
 def _repeat(result: Result) -> Iterator[str]:
-    command, ours = result.header.get("command"), "script" not in result.header
-    if isinstance(command, list):
-        yield shlex.join(["collective-truth", *map(str, command), *[f"--seed={result.plan.seed}"] * ours])
+    command, ours = result.header.command, not result.header.script
+    if command:
+        yield shlex.join(["collective-truth", *command, *([f"--seed={result.plan.seed}"] if ours else [])])
     if ours:
         yield words.replay_command(result)
+
+
+def preview(plan: Plan, format: str) -> str:
+    plan = replace(plan, arms=without_secrets(plan.arms))
+    if format == "json":
+        return json.dumps(asdict(plan))
+    trials = sum(arm.repeats for arm in plan.arms)
+    extent = f"trials for {plan.duration:g} s" if plan.duration else words.count(trials, "trial")
+    title = f"{plan.name}: {extent} of {words.count(len(plan.cases), 'case')}, in {words.count(len(plan.arms), 'arm')}"
+    lead = [
+        Paragraph(f"{plan.backend}, {words.count(plan.nproc, 'rank')}, cold starts by {plan.cold}. Nothing was run.")
+    ]
+    rows = [[arm.name, str(arm.repeats), " ".join([arm.asked, *arm.inject]).strip() or "-"] for arm in plan.arms]
+    sections = [Section("Arms", [Table(["arm", "trials", "asked"], rows)]), Section("Cases", bullets(plan.cases, 24))]
+    return as_text(Document(title, lead, sections))

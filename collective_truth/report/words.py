@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from collective_truth.analysis.result import Finding, Result
 from collective_truth.backends import backend_for
-from collective_truth.backends.observed import Observed
-from collective_truth.evidence.spans import to_spans
+from collective_truth.backends.base import Observed
+from collective_truth.records.spans import to_spans
 
 
 def count(number: int, noun: str) -> str:
@@ -51,7 +51,7 @@ def hardware(result: Result) -> str:
     facts = result.fingerprint
     if result.plan.device == "cpu":
         return "CPU"
-    index = next((index for node in result.nodes for index in node["devices"]), 0)
+    index = next((index for node in result.nodes for index in node.devices), 0)
     name = facts.get(f"device.{index}.name", result.plan.device)
     return f"one shared {name}" if result.shared_device and facts.get("device.count") == "1" else name
 

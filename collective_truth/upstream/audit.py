@@ -1,17 +1,24 @@
 """Puts a script and our own checker under the same faults."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from collective_truth.analysis.result import Result
+from collective_truth.analysis.selftest import FaultRow, audit_doubts, audit_rows, fate
 from collective_truth.analysis.verdict import load
+from collective_truth.conductor.choice import candidates, local_ranks
+from collective_truth.conductor.job import Job
+from collective_truth.conductor.progress import Progress
 from collective_truth.errors import Interrupted, UsageError
 from collective_truth.evidence.folder import default_folder
-from collective_truth.launch.choice import candidates, local_ranks
-from collective_truth.launch.progress import Progress
-from collective_truth.launch.running import Job
-from collective_truth.plan.request import Request
-from collective_truth.plan.selftest import fault_arms, selftest_request
+from collective_truth.plan.request import Request, fault_arms, selftest_request
+from collective_truth.report import words
+from collective_truth.report.data import script_json
+from collective_truth.report.document import Document, Paragraph, Section, Table, bullets
+from collective_truth.report.run import script_lines
 from collective_truth.upstream.runner import require_empty, run_script
 from collective_truth.upstream.store import Script
 
@@ -39,7 +46,7 @@ def _selftest(request: Request, folder: Path, progress: Progress) -> Result:
 def _reused(folder: Path, request: Request) -> Result:
     ours = load(folder)
     plan = ours.plan
-    if "script" in ours.header or plan.nproc < 2 or plan.injections != _faults(plan.nproc):
+    if ours.header.script or plan.nproc < 2 or plan.injections != _faults(plan.nproc):
         raise UsageError(f"{folder} is not a self-test of this release. Make one with: collective-truth selftest")
     if request.nproc not in (None, plan.nproc) or (request.backends and plan.backend not in candidates(request)):
         raise UsageError(
@@ -50,3 +57,41 @@ def _reused(folder: Path, request: Request) -> Result:
 
 def _faults(world: int) -> list[str]:
     return [spec for arm in fault_arms(range(world)) for spec in arm.inject]
+
+
+def _tally(rows: Iterable[FaultRow | None]) -> dict[str, int]:
+    fates = Counter(map(fate, rows))
+    fired = fates.total() - fates["did not fire"] - fates["not run"]
+    return {"fired": fired, "caught": fates["caught"], "missed": fates["missed"]}
+
+
+def _cell(row: FaultRow | None) -> dict[str, Any]:
+    return {"fired": bool(row and row.fired), "caught": bool(row and row.caught), "result": fate(row)}
+
+
+def audit_json(script: Result, ours: Result) -> dict[str, Any]:
+    rows = audit_rows(script, ours)
+    return {
+        "doubts": audit_doubts(script, ours),
+        "backend": script.plan.backend,
+        "nproc": script.plan.nproc,
+        "script": {**script_json(script), "folder": str(script.path), **_tally(row.script for row in rows)},
+        "ours": {"folder": str(ours.path), **_tally(row.ours for row in rows)},
+        "faults": [{"fault": r.fault, "rank": r.rank, "script": _cell(r.script), "ours": _cell(r.ours)} for r in rows],
+    }
+
+
+def audit_document(script: Result, ours: Result) -> Document:
+    summary = audit_json(script, ours)
+    theirs, own = ("{caught} of the {fired} faults that fired".format(**summary[who]) for who in ("script", "ours"))
+    cells = [[r["fault"], str(r["rank"]), r["script"]["result"], r["ours"]["result"]] for r in summary["faults"]]
+    name = summary["script"]["name"]
+    return Document(
+        f"AUDIT{' INCONCLUSIVE' * bool(summary['doubts'])}: {name} caught {theirs}; collective-truth caught {own}",
+        [Paragraph(words.caption(script)), Paragraph(f"Evidence: {script.path} and {ours.path}")],
+        [
+            Section("Why this table cannot be relied on", bullets(summary["doubts"])),
+            Section("Faults", [Table(["fault", "rank", name, "collective-truth"], cells)]),
+            Section("The script", bullets(list(script_lines(script)))),
+        ],
+    )

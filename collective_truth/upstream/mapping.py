@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from collective_truth.worker.device import Device, lazy_start_arguments
+from collective_truth.memory.device import Device
+from collective_truth.routes.torch import as_local_rank, lazy_start_arguments
 
 Note = Callable[[str], None]
 """Told of each thing that is changed, when it is."""
@@ -113,7 +114,7 @@ def map_start(
         use_device(arguments)
         if lazy and arguments.get("pg_options") is None:
             arguments |= lazy_start_arguments(backend)
-        with devices.device.as_local_rank() if devices else nullcontext():
+        with as_local_rank(devices.device) if devices else nullcontext():
             init(**arguments)
         on_started()
 

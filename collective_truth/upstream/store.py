@@ -1,4 +1,4 @@
-"""Scripts kept byte for byte, each beside its pin, in a folder that git ignores."""
+"""Scripts kept byte for byte, each beside its pin, in a folder that git ignores; and the pins that we ship."""
 
 import json
 import re
@@ -7,10 +7,27 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from collective_truth.analysis.script import check_pattern, mismatch
 from collective_truth.errors import UsageError
-from collective_truth.evidence import schema
-from collective_truth.upstream.patterns import check_pattern
-from collective_truth.upstream.pins import COPY, PINS, Pin, mismatch
+from collective_truth.evidence.folder import COPY
+from collective_truth.records.run import Pin
+
+_ROWS = (
+    Pin(
+        name="rccl-6565",
+        size=2024,
+        md5="bffbc297cad9f1956c8bb2b7e8a4bb0f",
+        sha256="1ddcf7a16c7ca0bf7cd8637e976a3d96ed22ab53b73c628b0c93371f8d0ed2ee",
+        sees="rank 0 only",
+        origin="rccl_allgather_truth.py, by the reporter of ROCm/legacy-rocm-build issue 6565",
+        url="https://raw.githubusercontent.com/cadamcat/dual-radeon-vllm/2cadfbfcb471f191d582c658817f275ee6b41f0b"
+        "/benchmarks/rccl-6565/rccl_allgather_truth.py",
+    ),
+)
+
+PINS = {pin.name: pin for pin in _ROWS}
 
 STORE = Path(".collective-truth")
 MAX_BYTES = 1 << 20
@@ -62,11 +79,9 @@ def kept(name: str) -> Script:
             f"Run: collective-truth {how}"
         )
     try:
-        fields = json.loads((folder / _PIN).read_bytes())
-        if not schema.fits(fields, schema.SCRIPT):
-            raise ValueError("a field of its pin is missing or of the wrong type")
-        script = Script(Pin(**fields | {"name": name}), read_script(folder / COPY))
-    except (OSError, ValueError, TypeError) as error:
+        pin = msgspec.json.decode((folder / _PIN).read_bytes(), type=Pin)
+        script = Script(replace(pin, name=name), read_script(folder / COPY))
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise UsageError(f"cannot read {folder}: {error}") from None
     return _verified(script, str(folder / COPY))
 

@@ -12,24 +12,43 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from collective_truth.launch.lifetime import die_with_parent, preloads, require_loaded
-from collective_truth.launch.wire import receive, send
-from collective_truth.worker.order import EXIT_ERROR, Order
+from collective_truth.machine.processes import die_with_parent, preloads, require_loaded
+from collective_truth.records.messages import Exit, Taken, receive, send
+from collective_truth.records.trial import Complete, Events, Order, Phase, Raised
 
-_PRELOADS = preloads()
+PRELOADS = preloads()
+_EXIT_ERROR = 70
 
 
-def carry_out(order: Order) -> NoReturn:
-    code = EXIT_ERROR
+def connect(descriptor: int, parent: int) -> Connection:
+    die_with_parent(parent, signal.SIGKILL)
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor)
+
+
+def take_order(supervisor: Connection) -> tuple[Order, Events]:
+    """From here on, this process's output and stack go to the order's folder."""
+    if not isinstance(order := receive(supervisor), Order):
+        os._exit(0)
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    send(supervisor, Taken(os.getpid()))
+    output = os.open(order.log("output"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(order.env)
+    faulthandler.enable()
+    # Written from the signal handler itself, so it works while the library holds the interpreter lock.
+    faulthandler.register(signal.SIGUSR1, os.open(order.stacks, os.O_WRONLY | os.O_CREAT, 0o600))
+    events = Events(order.events)
+    events.emit(Phase("import"))
+    return order, events
+
+
+def _carry_out(supervisor: Connection) -> NoReturn:
+    code = _EXIT_ERROR
     try:
-        output = os.open(order.log("output"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.environ.update(order.env)
-        faulthandler.enable()
-        # Written from the signal handler itself, so it works while the library holds the interpreter lock.
-        faulthandler.register(signal.SIGUSR1, os.open(order.stacks, os.O_WRONLY | os.O_CREAT, 0o600))
-        code = _work(order)
+        code = _work(*take_order(supervisor))
     except SystemExit as leaving:
         code = leaving.code if isinstance(leaving.code, int) else 0
     except BaseException:
@@ -38,61 +57,43 @@ def carry_out(order: Order) -> NoReturn:
         os._exit(code)  # exit handlers could hang, and in a fork they are the parent's
 
 
-def _work(order: Order) -> int:
+def _work(order: Order, events: Events) -> int:
     from collective_truth.backends import backend_for
     from collective_truth.errors import UsageError
-    from collective_truth.worker.events import Events
-    from collective_truth.worker.probe import holds_gpu_driver, import_all, probe
+    from collective_truth.machine.software import holds_gpu_driver, import_all, probe
     from collective_truth.worker.trial import run_trial
 
-    events = Events(order.events)
-    events.emit("phase", name="import")
     opened_early = holds_gpu_driver()
     try:
-        backend, preloaded = backend_for(order.backend, order.device), require_loaded(_PRELOADS)
+        backend, preloaded = backend_for(order.backend, order.device), require_loaded(PRELOADS)
         import_all(backend, order.imports)
         if not order.probe:
             run_trial(order, backend, events, opened_early, preloaded)
-        found = probe(backend)
-        events.emit("probed", **found | {"libraries": sorted({*preloaded, *found["libraries"]})})
-        events.emit("finished")
+        events.emit(probe(backend, preloaded))
+        events.emit(Complete())
         return 0
     except Exception as error:
         traceback.print_exc()
-        events.emit(
-            "raised", message=str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-        )
-        return EXIT_ERROR
-
-
-def _take_order(supervisor: Connection) -> NoReturn:
-    if (message := receive(supervisor)) is None:
-        os._exit(0)
-    if os.getpgrp() != os.getpid():
-        os.setpgid(0, 0)
-    send(supervisor, {"pid": os.getpid()})
-    carry_out(Order(**message))
+        events.emit(Raised(str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"))
+        return _EXIT_ERROR
 
 
 def main(cold: str, descriptor: int, parent: int) -> None:
-    die_with_parent(parent, signal.SIGKILL)
-    os.set_inheritable(descriptor, False)
-    supervisor = Connection(descriptor)
+    supervisor = connect(descriptor, parent)
     gc.disable()  # the import makes a million objects, and none of them garbage
-    import collective_truth.worker.probe
     import collective_truth.worker.trial  # noqa: F401
 
     gc.freeze()
     gc.enable()
     if cold == "exec":
-        _take_order(supervisor)
+        _carry_out(supervisor)
     me = os.getpid()
     while True:
         # Forked before its order comes, while the other ranks finish and the next trial is arranged.
         if (child := os.fork()) == 0:
             die_with_parent(me, signal.SIGKILL)
-            _take_order(supervisor)
-        if not send(supervisor, {"exit": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}):
+            _carry_out(supervisor)
+        if not send(supervisor, Exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))):
             os._exit(0)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from collective_truth.launch.lifetime import Stopwatch
+from collective_truth.machine.processes import Stopwatch
 
 _NO = 1 << 32
 """Added to a ballot's count by a rank that votes no."""
@@ -17,8 +17,9 @@ class NoAgreement(Exception):
 
 
 class Agreement:
-    def __init__(self, store: dist.Store, rank: int, patience: float) -> None:
-        self._store, self._rank, self._patience = store, rank, patience
+    def __init__(self, store: dist.Store, held: Sequence[int], patience: float) -> None:
+        """It speaks for all the ranks that this process holds, but has one vote."""
+        self._store, self._held, self._patience = store, held, patience
         self._keys: set[str] = set()
         self._ballots = 0
 
@@ -26,8 +27,8 @@ class Agreement:
         """What each of `ranks` says on `topic`, which must be new."""
         keys, patience = [f"agree/{topic}/{rank}" for rank in ranks], min(self._patience, at_most)
         self._keys.update(keys)
-        if self._rank in ranks:
-            self._store.set(f"agree/{topic}/{self._rank}", f"={mine}")
+        for rank in set(self._held).intersection(ranks):
+            self._store.set(f"agree/{topic}/{rank}", f"={mine}")
         if not _wait(lambda: self._store.check(keys), patience):
             silent = [rank for rank, key in zip(ranks, keys, strict=True) if not self._store.check([key])]
             raise NoAgreement(f"no word from rank {', '.join(map(str, silent))} in {patience:g} s")
@@ -52,7 +53,7 @@ class Agreement:
     def leave(self, ranks: Sequence[int]) -> None:
         """The first rank goes last, since it may be the store's server, and takes every key away."""
         self._store.add("left", 1)
-        if self._rank == ranks[0] and _wait(lambda: self._store.add("left", 0) == len(ranks), self._patience):
+        if ranks[0] in self._held and _wait(lambda: self._store.add("left", 0) == len(ranks), self._patience):
             for key in (*self._keys, "left"):
                 self._store.delete_key(key)
 

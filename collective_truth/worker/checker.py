@@ -1,30 +1,29 @@
-"""Runs cases on a live process group and judges each against constructed truth."""
+"""Turns a case into a program, has it carried out, and judges the memory against constructed truth."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from collective_truth.backends import BACKENDS, Backend
+from collective_truth.memory.buffers import Buffer, Memory, views
 from collective_truth.oracle.blueprint import Blueprint, bytes_needed
 from collective_truth.oracle.comparison import examine
 from collective_truth.oracle.diagnosis import Context
+from collective_truth.oracle.findings import Damage
 from collective_truth.oracle.tiles import Message
 from collective_truth.oracle.truth import Truth
-from collective_truth.plan.cases import NO_CALL, Case
+from collective_truth.plan.cases import NO_CALL, Case, members_of
 from collective_truth.plan.collectives import Call
 from collective_truth.plan.dtypes import DTYPES
-from collective_truth.worker import ordering
+from collective_truth.plan.programs import Program, program_for
+from collective_truth.records.trial import Outcome
+from collective_truth.routes import Route
 from collective_truth.worker.agreement import Agreement, NoAgreement
-from collective_truth.worker.arena import Arena, Arenas
-from collective_truth.worker.boundary import reduce_op
-from collective_truth.worker.faults import InjectedRefusal
-from collective_truth.worker.recovery import recover
+from collective_truth.worker.executor import Executor, Operand, missing_feature
 
 _ALWAYS_FITS = 128 << 20
 _REMEMBERED_CALLS = 4
@@ -32,20 +31,22 @@ REFUSAL_SECONDS = 10
 """Ranks that also refuse do so at once; those that do not are blocked in the call."""
 
 
-class Team(NamedTuple):
-    group: Any
+@dataclass
+class HeldRank:
+    """One of this process's ranks."""
+
+    rank: int
+    memory: Memory
+    on_finding: Callable[[Damage], None]
+    history: deque[list[Message]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_CALLS))
+
+
+class Group(NamedTuple):
+    communicator: Any
     ranks: Sequence[int]
-    """Group rank -> torch's global rank."""
-    me: int
-
-
-class Outcome(NamedTuple):
-    word: str
-    """pass, wrong, unsupported or skipped."""
-    nbytes: int = 0
-    """Output bytes compared."""
-    detail: str | None = None
-    """Why it was not checked; or, for a full-range sum, the digest of the result."""
+    """Group rank -> the world's."""
+    held: list[HeldRank]
+    """Those of this process's ranks that are in it."""
 
 
 class LoneRefusal(Exception):
@@ -56,152 +57,150 @@ class _Refused(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Refusals:
-    """Which exceptions mean "not supported". Any other is an error."""
-
-    backend: Backend
-    overridden: Collection[str]
-    logged: Callable[[], str] = str
-    """What the library has logged since this was last called."""
-
-    def reason(self, case: Case, error: Exception) -> str | None:
-        # torch raises NotImplementedError for failures too, so only somebody's own code may decline with it.
-        own = self.backend.name not in BACKENDS or any(name in self.overridden for name in case.row.functions)
-        if isinstance(error, InjectedRefusal) or (own and isinstance(error, NotImplementedError)):
-            return str(error).strip().partition("\n")[0][:200] or "not implemented"
-        return self.backend.refusal_in(str(error), self.logged())
-
-
 @dataclass
 class Checker:
-    arenas: Arenas
-    functions: Any
+    route: Route
+    held: list[HeldRank]
+    world: Sequence[int]
+    """The ranks of the communicator, as the route numbers them."""
+    members: Sequence[int]
+    """That number -> the rank that reports name."""
     trial: str
     """Names the seed, arm and trial, from which all payloads derive."""
-    everyone: Team
-    members: Sequence[int]
-    """torch's global rank -> the rank that reports name."""
     agreement: Agreement
-    refusals: Refusals
-    on_finding: Callable[[dict[str, Any]], None]
-    _teams: dict[str | None, Team | None] = field(default_factory=dict)
+    _groups: dict[str | None, Group] = field(default_factory=dict)
     _refused: set[Case] = field(default_factory=set)
-    _history: deque[list[Message]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_CALLS))
 
-    def run(self, case: Case) -> Outcome:
-        if reason := ordering.missing_feature(self.arenas.device, case.mode):
-            return Outcome("skipped", detail=reason)
-        if case.lopsided and replace(case, side="both") in self._refused:
-            return Outcome("skipped", detail="the library refuses this layout, and a refusal on one side would block")
-        team = self._team(case) if case.group else self.everyone
-        if team is None:
-            return Outcome("pass")
-        if reason := self._shortage(case, team):
-            return Outcome("skipped", detail=reason)
+    def group(self, name: str | None) -> Group:
+        if name not in self._groups:
+            members = members_of(name, len(self.world))
+            ranks = [self.world[at] for at in members]
+            held = [each for each in self.held if each.rank in ranks]
+            self._groups[name] = Group(self.route.communicator(members), ranks, held)
+        return self._groups[name]
+
+    def run(self, case: Case) -> list[Outcome]:
+        """For each held rank."""
+        if reason := self._obstacle(case):
+            return [Outcome("skipped", detail=reason)] * len(self.held)
+        group = self.group(case.group)
+        outcomes = self._in_group(case, group) if group.held else {}
+        return [outcomes.get(each.rank) or Outcome("pass") for each in self.held]
+
+    def _obstacle(self, case: Case) -> str | None:
+        if case.mode == NO_CALL:
+            return None
+        if case.is_one_sided and replace(case, side="both") in self._refused:
+            return "the library refuses this layout, and a refusal on one side would block"
+        lacking = case.mode and missing_feature(self.held[0].memory.device, program_for(case.mode).steps)
+        return lacking or self.route.obstacle(case)
+
+    def _in_group(self, case: Case, group: Group) -> dict[int, Outcome]:
+        ranks = [each.rank for each in group.held]
+        if not self._fits(case, group):
+            return dict.fromkeys(ranks, Outcome("skipped", detail="not enough free memory"))
         try:
-            return self._without_call(case, team) if case.mode == NO_CALL else self._rounds(case, team)
+            return self._without_call(case, group) if case.mode == NO_CALL else self._rounds(case, group)
         except _Refused as refused:
             try:
-                self.agreement.gather(f"refused/{case.id}", "", team.ranks, at_most=REFUSAL_SECONDS)
+                self.agreement.gather(f"refused/{case.id}", "", group.ranks, at_most=REFUSAL_SECONDS)
             except NoAgreement as silence:
                 raise LoneRefusal(f"this rank refused the call ({refused}), but had {silence}") from refused.__cause__
-            if case.row.batched and not self.arenas.device.is_host:
-                recover(team.group, self.arenas.device)
+            self.route.recover(case, group.communicator)
             self._refused.add(case)
-            return Outcome("unsupported", detail=str(refused))
+            return dict.fromkeys(ranks, Outcome("unsupported", detail=str(refused)))
 
-    def _team(self, case: Case) -> Team | None:
-        if case.group not in self._teams:
-            ranks, me = list(case.members(len(self.everyone.ranks))), self.everyone.me
-            group = dist.new_group(ranks)
-            self._teams[case.group] = Team(group, ranks, ranks.index(me)) if me in ranks else None
-        return self._teams[case.group]
-
-    def _shortage(self, case: Case, team: Team) -> str | None:
-        world = len(team.ranks)
+    def _fits(self, case: Case, group: Group) -> bool:
+        world = len(group.ranks)
         if case.count * DTYPES[case.dtype].itemsize * world * 2 < _ALWAYS_FITS:
-            return None
-        # Twice over, since a library may stage a full copy.
-        needed = bytes_needed(case, team.me, world) * (2 + 2 * ordering.ROUNDS * bool(case.mode))
-        self.agreement.gather(f"released/{case.id}", "", team.ranks)
-        free = self.arenas.device.free_bytes()
-        short = self.agreement.gather(f"fits/{case.id}", "no" * (free is not None and free < needed), team.ranks)
-        return "not enough free memory" if any(short) else None
+            return True
+        program = program_for(None if case.mode == NO_CALL else case.mode)
+        copies = program.calls + program.spares + 1  # a library may stage one of its own
+        self.agreement.gather(f"released/{case.id}", "", group.ranks)
+        short = any(
+            (free := each.memory.device.free_bytes()) is not None
+            and free < copies * bytes_needed(case, group.ranks.index(each.rank), world)
+            for each in group.held
+        )
+        return "short" not in self.agreement.gather(f"fits/{case.id}", "short" if short else "", group.ranks)
 
-    def _without_call(self, case: Case, team: Team) -> Outcome:
+    def _without_call(self, case: Case, group: Group) -> dict[int, Outcome]:
         """The right result is put in by hand, so anything wrong is the memory's or the copies'. It counts no bytes."""
-        blueprint = Blueprint(Truth(self.trial, case, len(team.ranks)), team.me)
-        for region in blueprint.regions:
-            region.before = region.after or region.before
-        return Outcome("wrong" if self._is_wrong(self.arenas.prepare(blueprint), team, []) else "pass")
+        outcomes = {}
+        for each in group.held:
+            blueprint = Blueprint(Truth(self.trial, case, len(group.ranks)), group.ranks.index(each.rank))
+            for region in blueprint.regions:
+                region.before = region.after or region.before
+            buffer = each.memory.prepare(blueprint.regions, blueprint.size)
+            outcomes[each.rank] = Outcome("wrong" if self._is_wrong(each, blueprint, buffer, group, []) else "pass")
+        return outcomes
 
-    def _rounds(self, case: Case, team: Team) -> Outcome:
-        first = Truth(self.trial, case, len(team.ranks))
-        at_once = ordering.ROUNDS if case.mode else 1
-        wrong, nbytes, digest = False, 0, None
-        for start in range(0, first.rounds, at_once):
-            arenas = [
-                self.arenas.prepare(Blueprint(Truth(self.trial, case, first.world, n) if n else first, team.me))
-                for n in range(start, start + at_once)
-            ]
-            self._issue_all(case, team, arenas, may_refuse=start == 0)
-            for position, arena in enumerate(arenas):
-                # Later rounds still run after a finding, to stay in step with the other ranks.
-                wrong = wrong or self._is_wrong(arena, team, arenas[position + 1 :])
-                results = _results(arena)
-                self._history.append(results)
-                nbytes += sum([message.nbytes for message in results])
-            if case.values == "full_range" and arenas[0].blueprint.received:
-                digest = _digest(arenas[0])
-            del arenas, arena  # or the next round would need room for two
-        return Outcome("wrong" if wrong else "pass", nbytes, digest)
+    def _rounds(self, case: Case, group: Group) -> dict[int, Outcome]:
+        first, program = Truth(self.trial, case, len(group.ranks)), program_for(case.mode)
+        outcomes = {each.rank: Outcome("pass") for each in group.held}
+        # Later rounds still run after a finding, to stay in step with the other ranks.
+        for start in range(0, first.rounds, program.calls):
+            numbers = range(start, start + program.calls)
+            truths = [Truth(self.trial, case, first.world, number) if number else first for number in numbers]
+            self._run_program(program, truths, group, outcomes)
+        return outcomes
 
-    def _issue_all(self, case: Case, team: Team, arenas: list[Arena], may_refuse: bool) -> None:
-        options = {"group": team.group, "op": reduce_op(case.op)} if case.op else {"group": team.group}
+    def _run_program(self, program: Program, truths: list[Truth], group: Group, outcomes: dict[int, Outcome]) -> None:
+        case, operands = truths[0].case, []
+        blueprints = [[Blueprint(truth, group.ranks.index(each.rank)) for each in group.held] for truth in truths]
+        buffers = []
+        for of_call in blueprints:
+            held = zip(group.held, of_call, strict=True)
+            buffers.append([each.memory.prepare(blueprint.regions, blueprint.size) for each, blueprint in held])
+            operands.append(_operand(of_call, [buffer.memory for buffer in buffers[-1]], group))
+        for _ in range(program.spares):
+            spare = [each.memory.allocate(own.size) for each, own in zip(group.held, blueprints[0], strict=True)]
+            operands.append(_operand(blueprints[0], spare, group))
+        self._execute(program, operands, group, first_round=truths[0].round_number == 0)
+        for at, each in enumerate(group.held):
+            outcome = outcomes[each.rank]
+            for call, of_call in enumerate(blueprints):
+                later = [message for others in blueprints[call + 1 :] for message in others[at].results]
+                if outcome.word == "pass" and self._is_wrong(each, of_call[at], buffers[call][at], group, later):
+                    outcome.word = "wrong"
+                each.history.append(results := of_call[at].results)
+                outcome.nbytes += sum([message.nbytes for message in results])
+            if case.values == "full_range" and blueprints[0][at].received:
+                outcome.detail = _digest(operands[0].calls[at].outputs[0])
 
-        def issue(arena: Arena, **more: Any) -> Any:
-            nonlocal may_refuse
-            call = Call(arena.blueprint.seat, *arena.tensors(), team.ranks, options | more)
-            work = case.row.call(self.functions, call)
-            # Having made this very call, a library cannot say that it lacks it. An async call may refuse at its
-            # wait, and capturing is another matter.
-            may_refuse = may_refuse and case.mode in ("late", "graph")
-            return work
-
-        def spare() -> Arena:
-            return self.arenas.prepare(Blueprint(Truth(self.trial, case, len(team.ranks), 2**20), team.me))
-
-        self.refusals.logged()  # earlier lines are no reason for this call
+    def _execute(self, program: Program, operands: list[Operand], group: Group, first_round: bool) -> None:
+        case, executor = operands[0].case, Executor(self.route, [each.memory.device for each in group.held], operands)
+        self.route.opening.logged()  # earlier lines are no reason for this call
         try:
-            if case.mode:
-                ordering.MODES[case.mode](self.arenas.device, arenas, spare, issue)
-            else:
-                issue(arenas[0])
+            executor.run(program.steps)
         except Exception as error:
-            if may_refuse and (reason := self.refusals.reason(case, error)):
+            # Having made this very call, a library cannot say that it lacks it. But an async call may refuse at its
+            # wait, and capturing is another matter.
+            may_refuse = first_round and (not executor.issued or case.mode in ("late", "graph"))
+            if may_refuse and (reason := self.route.refusal(case, error)):
                 raise _Refused(reason) from error
             raise
-        self.arenas.device.synchronize()
 
-    def _is_wrong(self, arena: Arena, team: Team, later: list[Arena]) -> bool:
-        differences = arena.differences()
+    def _is_wrong(
+        self, held: HeldRank, blueprint: Blueprint, buffer: Buffer, group: Group, later: list[Message]
+    ) -> bool:
+        differences = buffer.differences()
         if (first := next(differences, None)) is None:
             return False
-        context = Context(
-            ranks=[self.members[rank] for rank in team.ranks],
-            earlier=list(chain.from_iterable(self._history)),
-            later=[message for other in later for message in _results(other)],
-        )
-        if finding := examine(arena.blueprint, chain([first], differences), context):
-            self.on_finding(finding)
-        return finding is not None
+        context = Context([self.members[rank] for rank in group.ranks], list(chain.from_iterable(held.history)), later)
+        if damage := examine(blueprint, chain([first], differences), context):
+            held.on_finding(damage)
+        return damage is not None
 
 
-def _results(arena: Arena) -> list[Message]:
-    return [region.after for region in arena.blueprint.received if region.after is not None]
+def _operand(blueprints: list[Blueprint], memories: list[torch.Tensor], group: Group) -> Operand:
+    case, calls = blueprints[0].truth.case, []
+    for blueprint, memory in zip(blueprints, memories, strict=True):
+        inputs = views(memory, case.dtype, blueprint.inputs)
+        outputs = inputs if blueprint.outputs is blueprint.inputs else views(memory, case.dtype, blueprint.outputs)
+        calls.append(Call(blueprint.shape, inputs, outputs, group.ranks, group.communicator))
+    return Operand(case, calls, memories)
 
 
-def _digest(arena: Arena) -> str:
-    output = arena.tensors()[1][0].cpu().contiguous().view(-1).view(torch.uint8)
-    return sha256(output.numpy().data).hexdigest()[:16]
+def _digest(output: torch.Tensor) -> str:
+    return sha256(output.cpu().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()[:16]

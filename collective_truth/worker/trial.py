@@ -1,108 +1,169 @@
-"""One rank's part in one trial, from the cold start to the teardown."""
+"""One process's part in one trial, from the cold start to the teardown."""
 
 import math
 import os
-from datetime import timedelta
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import BinaryIO
 
+import torch
 import torch.distributed as dist
+from msgspec.structs import asdict
 
 from collective_truth.backends import Backend
-from collective_truth.oracle.kinds import KINDS
+from collective_truth.faults.injector import Injector, with_faults
+from collective_truth.machine.software import flaggems_state, loaded_libraries
+from collective_truth.memory.buffers import Memory
+from collective_truth.memory.device import Device
+from collective_truth.memory.transfer import host_view
+from collective_truth.oracle.elements import elements_of
+from collective_truth.oracle.findings import KINDS
+from collective_truth.oracle.tiles import BLOCK, key_of
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import CALLED_BY
+from collective_truth.plan.model import DEFAULT_ROUTE
+from collective_truth.records.run import Found, Software, Tally
+from collective_truth.records.trial import Begin, Complete, Event, Events, Order, Phase
+from collective_truth.routes import Opening, route_for
+from collective_truth.routes.torch import PATIENCE
 from collective_truth.worker.agreement import Agreement
-from collective_truth.worker.arena import Arenas
-from collective_truth.worker.boundary import boundary
-from collective_truth.worker.checker import Checker, Refusals, Team
-from collective_truth.worker.closing import round_trip_works, share_verdict
-from collective_truth.worker.device import Device
-from collective_truth.worker.events import Events
-from collective_truth.worker.injector import Injector
-from collective_truth.worker.order import EXIT_CLEAN, EXIT_WRONG, Order
+from collective_truth.worker.checker import Checker, HeldRank
 from collective_truth.worker.overrides import OVERRIDES
-from collective_truth.worker.stack import flaggems_state, loaded_libraries
 
 
-def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool, preloaded: list[str]) -> NoReturn:
+def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool, preloaded: list[str]) -> None:
+    """Never returns: dropping the last reference to a group can deadlock in torch 2.4's Gloo."""
     me, world = order.members.index(order.rank), len(order.members)
-    events.emit("phase", name="init")
-    device, store = _start(order, backend, me, world)
-    injector = Injector.for_order(order, device, events)
-    checker = Checker(
-        arenas=Arenas(device),
-        functions=boundary(OVERRIDES, injector),
-        trial=order.key,
-        everyone=Team(dist.group.WORLD, range(world), me),
-        members=order.members,
-        agreement=Agreement(store, me, patience=order.case_timeout / 2),
-        refusals=Refusals(backend, OVERRIDES, _LogTail(order, backend).new_text),
-        on_finding=lambda finding: events.emit("finding", **finding),
-    )
-    failures, checked = 0, set()
-    for position, text in enumerate(order.cases):
-        events.begin(position)
-        outcome = checker.run(case := parse_case(text))
-        events.done(*outcome)
-        failures += outcome.word == "wrong"
-        if outcome.nbytes:
-            checked.add(case.call)
-
-    events.emit("phase", name="round trip")
-    if not round_trip_works(device, order.key):
-        failures += 1
-        events.emit("finding", kinds=["copy-broken"], summary=KINDS["copy-broken"])
-    libraries = sorted({*preloaded, *loaded_libraries(backend.libraries)})
-    events.emit("software", libraries=libraries, **_software(backend, checker, checked, opened_early))
-    events.emit("phase", name="verdict")
-    verdict = share_verdict(checker.functions.verdict_all_reduce, device, order.key, me, world, failures)
-    events.emit("verdict", **verdict)
-    events.emit("phase", name="teardown")
-    # A rank's call can return while its library is still sending. If it left now, the others would hang.
-    checker.agreement.vote(True, world, math.inf)
-    dist.destroy_process_group()
-    events.emit("finished")
-    # Not a return: dropping the last reference to a group can deadlock in torch 2.4's Gloo.
-    os._exit(EXIT_WRONG if failures or verdict["total"] or not verdict["nonces_agree"] else EXIT_CLEAN)
-
-
-def _start(order: Order, backend: Backend, me: int, world: int) -> tuple[Device, dist.Store]:
-    """Select the device and start the communicator, before any allocation or copy that could mask a lost one."""
+    events.emit(Phase("init"))
     os.environ.update(RANK=str(me), WORLD_SIZE=str(world), LOCAL_RANK=str(order.local_rank))
-    patience = timedelta(days=20)  # hangs are the watchdog's, which keeps their stacks and allows for a suspension
-    scheme, _, address = order.store.partition(":")
-    host, _, port = address.rpartition(":")
-    store = dist.FileStore(address, -1) if scheme == "file" else dist.TCPStore(host, int(port), timeout=patience)
-    store.set_timeout(patience)
-    device = Device.select(str(order.device), order.local_rank, order.reverse_devices, order.sharers)
-    device.start_group(backend.torch_backend, order.lazy, store=store, rank=me, world_size=world, timeout=patience)
-    return device, store
+    store, held, all_events, trial = _store(order.store), [me], [events], None
+    processes = Agreement(store, [me], math.inf)
+    if route_for(order.route).holds_node:
+        # The node's first rank does everything, and writes the others' events. Their processes only wait.
+        held = [at for at, rank in enumerate(order.members) if rank in order.node_ranks]
+        all_events = list(map(Events, processes.gather("events", str(order.events), held)))
+    if me == held[0]:
+        trial = _Trial(order, backend, store, held, all_events)
+        trial.check_cases()
+        trial.conclude(opened_early, preloaded)
+    # A rank's call can return while its library is still sending. If it left now, the others would hang.
+    processes.vote(True, world)
+    if trial:
+        trial.checker.route.close()
+    events.emit(Complete())
+    os._exit(0)
 
 
-def _software(backend: Backend, checker: Checker, checked: set[str], opened_early: bool) -> dict[str, Any]:
-    """What really ran in this process."""
-    device = checker.arenas.device.torch_device
-    names = {name: f"{f.__module__}.{getattr(f, '__name__', 'object')}" for name, f in OVERRIDES.items()}
-    called = {name for name in names if checked.intersection(CALLED_BY[name])}
-    facts = {
-        "device": str(device),
-        "overrides": {name: names[name] for name in sorted(called)},
-        "idle_overrides": {name: names[name] for name in sorted(names.keys() - called)},
-        "flaggems": flaggems_state(),
-        "opened_early": opened_early,
-        "kernel": checker.arenas.kernel_used,
-        "kernel_distrust": checker.arenas.kernel_distrust,
-        **backend.ask_group(dist.group.WORLD, device),
-    }
-    return {name: fact for name, fact in facts.items() if fact}
+def _store(address: str) -> dist.Store:
+    scheme, _, place = address.partition(":")
+    host, _, port = place.rpartition(":")
+    store = dist.FileStore(place, -1) if scheme == "file" else dist.TCPStore(host, int(port), timeout=PATIENCE)
+    store.set_timeout(PATIENCE)
+    return store
+
+
+class _Trial:
+    def __init__(
+        self, order: Order, backend: Backend, store: dist.Store, ranks: list[int], events: list[Events]
+    ) -> None:
+        """Select the device and start the communicator, before any allocation or copy that could mask a lost one."""
+        self._order, self._backend, self._events = order, backend, events
+        self._failures = [0] * len(ranks)
+        self._checked: set[str] = set()
+        places = [order.local_rank + order.members[rank] - order.rank for rank in ranks]
+        devices = [Device.select(str(order.device), at, order.reverse_devices, order.sharers) for at in places]
+        logged = _LogTail([order.log(stream) for stream in backend.debug_file_variables]).new_text
+        world = len(order.members)
+        route = route_for(order.route)(Opening(backend, store, world, ranks, devices, order.lazy, OVERRIDES, logged))
+        each = list(zip(ranks, devices, events, strict=True))
+        self.checker = Checker(
+            route=with_faults(route, [Injector.for_order(order, order.members[r], d, e) for r, d, e in each]),
+            held=[_held(*own) for own in each],
+            world=range(world),
+            members=order.members,
+            trial=order.key,
+            agreement=Agreement(store, ranks, patience=order.case_timeout / 2),
+        )
+
+    def _tell_all(self, event: Event) -> None:
+        for events in self._events:
+            events.emit(event)
+
+    def check_cases(self) -> None:
+        for position, text in enumerate(self._order.cases):
+            self._tell_all(Begin(position))
+            for at, outcome in enumerate(self.checker.run(case := parse_case(text))):
+                self._events[at].emit(outcome)
+                self._failures[at] += outcome.word == "wrong"
+                if outcome.nbytes:
+                    self._checked.add(case.call)
+
+    def conclude(self, opened_early: bool, preloaded: list[str]) -> None:
+        self._tell_all(Phase("round trip"))
+        for at, held in enumerate(self.checker.held):
+            if not _round_trip_works(held.memory.device, self._order.key):
+                self._failures[at] += 1
+                self._events[at].emit(Found(kinds=("copy-broken",), summary=KINDS["copy-broken"]))
+            self._events[at].emit(self._software(held.memory, opened_early, preloaded))
+        self._tell_all(Phase("verdict"))
+        self._share_verdict()
+        self._tell_all(Phase("teardown"))
+
+    def _software(self, memory: Memory, opened_early: bool, preloaded: list[str]) -> Software:
+        names = {name: f"{f.__module__}.{getattr(f, '__name__', 'object')}" for name, f in sorted(OVERRIDES.items())}
+        by_torch = self._checked if self._order.route == DEFAULT_ROUTE else set()
+        called = {name: function for name, function in names.items() if by_torch.intersection(CALLED_BY[name])}
+        observed = self.checker.route.observed()
+        return Software(
+            device=str(memory.device.torch_device),
+            libraries=dict.fromkeys(sorted({*preloaded, *loaded_libraries(self._backend.libraries)})),
+            overrides=called,
+            idle_overrides={name: function for name, function in names.items() if name not in called},
+            flaggems=flaggems_state(),
+            opened_early=opened_early,
+            kernel=memory.kernel_used,
+            kernel_distrust=memory.kernel_distrust,
+            library=observed.library,
+            channels=observed.channels,
+        )
+
+    def _share_verdict(self) -> None:
+        """All-reduce the failure count. This call is a suspect too, so each rank adds a nonce that all can predict."""
+        checker, most = self.checker, (2**31 - 1) // len(self.checker.world)
+        nonces = [1 + key_of(f"{checker.trial}/verdict/{rank}") % most for rank in checker.world]
+        sent = [min(failures, most) for failures in self._failures]
+        tensors = [
+            torch.tensor([own, nonces[held.rank]], dtype=torch.int32, device="cpu").to(held.memory.device.torch_device)
+            for own, held in zip(sent, checker.held, strict=True)
+        ]
+        checker.route.tally(tensors, checker.group(None).communicator)
+        for own, held, tensor, events in zip(sent, checker.held, tensors, self._events, strict=True):
+            held.memory.device.synchronize()
+            total, nonce = tensor.cpu().tolist()
+            events.emit(Tally(sent=own, total=total, nonces_agree=nonce == sum(nonces)))
+
+
+def _held(rank: int, device: Device, events: Events) -> HeldRank:
+    return HeldRank(rank, Memory(device), lambda damage: events.emit(Found(**asdict(damage))))
+
+
+def _round_trip_works(device: Device, trial: str) -> bool:
+    """Tiny and larger copies take different paths to a device."""
+    for nbytes in (8, 4096, BLOCK):
+        content = elements_of("uint8").payload(f"{trial}/round trip/{nbytes}", nbytes)
+        sent = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        returned = torch.frombuffer(bytearray(nbytes), dtype=torch.uint8)
+        returned.copy_(device.allocate(nbytes).copy_(sent))
+        if host_view(returned) != content:
+            return False
+    return True
 
 
 class _LogTail:
     """Some libraries give the reason for a refusal only in their log."""
 
-    def __init__(self, order: Order, backend: Backend) -> None:
-        self._paths = [order.log(stream) for stream in backend.debug_file_variables]
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
         self._files: dict[Path, BinaryIO] = {}
 
     def new_text(self) -> str:

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from collective_truth.analysis.audit import audit_doubts, fate
-from collective_truth.analysis.fingerprints import compare, is_identity
 from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result, Trial
-from collective_truth.analysis.selftest import FaultRow, fault_rows
+from collective_truth.analysis.selftest import FaultRow, audit_doubts, fate, fault_rows
 from collective_truth.analysis.summaries import group_findings, support_matrix
+from collective_truth.machine.compare import compare, is_identity
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.collectives import Seat
+from collective_truth.plan.collectives import RankShape
 from collective_truth.plan.dtypes import DTYPES
 from collective_truth.report import words
 from collective_truth.report.run import headline
@@ -40,7 +39,7 @@ class Plot:
 
 
 def script_name(run: Result) -> str | None:
-    return run.header["script"]["name"] if "script" in run.header else None
+    return run.header.script.name if run.header.script else None
 
 
 def _checker(run: Result) -> str:
@@ -123,8 +122,10 @@ def verdicts(*runs: Result) -> Plot | None:
         if len({frozenset((a.name, frozenset(a.env.items()), a.inject) for a in each.plan.arms) for each in runs}) > 1:
             return None
         (script,) = scripts
+        pin = script.header.script
+        assert pin
         counts = {arm.name: arm.counts for arm in script.arms}
-        note = f"Two sweeps. The left one is the script's own claim (it sees: {script.header['script']['sees']})."
+        note = f"Two sweeps. The left one is the script's own claim (it sees: {pin.sees})."
         return _verdicts(run, _checker(script), counts, [note, *_captions([script, run])])
     if not run.findings or run.plan.nproc < 2:
         return None
@@ -180,22 +181,22 @@ def faults(*runs: Result) -> Plot | None:
 def _damage(run: Result, worst: Finding) -> dict[str, Any]:
     """What every rank got from the call in which `worst` was found."""
     case, call = parse_case(worst.case), (worst.arm, worst.trial, worst.case)
-    marks = [
+    marks: list[dict[str, Any]] = [
         {
             "rank": finding.rank,
-            "slot": part["slot"] if part["role"] == "output" else None,
+            "slot": part.slot if part.role == "output" else None,
             "start": start,
             "stop": stop,
-            "of": max(1, part["elements"]),
-            "kind": next(iter(part["kinds"]), finding.kind),
+            "of": max(1, part.elements),
+            "kind": next(iter(part.kinds), finding.kind),
         }
         for finding in run.findings
         if (finding.arm, finding.trial, finding.case) == call
         for part in finding.parts
-        for start, stop in part["ranges"][: None if part["role"] == "output" else 1]
+        for start, stop in part.ranges[: None if part.role == "output" else 1]
     ]
     root = case.root or 0
-    received = 1 if case.group else len(case.row.receives(Seat(root, run.plan.nproc, root, case.count)))
+    received = 1 if case.group else len(case.row.receives(RankShape(root, run.plan.nproc, root, case.count)))
     slots = max(1, received, *(mark["slot"] + 1 for mark in marks if mark["slot"] is not None))
     label = f"{worst.case}, arm {worst.arm}, trial {worst.trial}"
     return {"label": label, "slots": slots, "count": case.count, "marks": marks}

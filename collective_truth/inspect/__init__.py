@@ -1,0 +1,1 @@
+"""The `inspect` command: what somebody else's log proves."""

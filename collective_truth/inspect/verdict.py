@@ -1,0 +1,183 @@
+"""What somebody else's log proves: a library's debug log, the output of nccl-tests or rccl-tests, or both at once."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
+
+from collective_truth.backends.base import Observed, Tuning
+from collective_truth.backends.flagcx import read_flagcx_log
+from collective_truth.backends.log_text import plain_text
+from collective_truth.backends.nccl_log import read_nccl_log
+from collective_truth.inspect.perf_rows import PerfRun
+from collective_truth.inspect.perf_tests import read_perf_tests
+
+Verdict = Literal["clean", "corrupt", "inconclusive"]
+
+_VERSION_CODE = re.compile(r'(?:ccl-library=|"nccl_version"\s{0,8}:\s{0,8})(\d{4,6})\b')
+_RCCL_TESTS = re.compile(
+    r'rccl-tests(?::| version)|"busBw"|"device_info"\s{0,8}:\s{0,8}"AMD|\] AMD (?:Instinct|Radeon)'
+)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    observed: Observed
+    runs: tuple[PerfRun, ...]
+    verdict: Verdict | None
+    """None for a debug log alone, which says nothing about the data."""
+    reasons: tuple[str, ...]
+    wrong_sizes: tuple[int, ...]
+    """In bytes."""
+
+
+def inspect_text(text: str) -> Inspection | None:
+    """None if `text` is no kind of log that is known here."""
+    text = plain_text(text)
+    flagcx = "FLAGCX INFO " in text or "FLAGCX WARN " in text
+    observed = read_flagcx_log(text) if flagcx else read_nccl_log(text)
+    runs = tuple(read_perf_tests(text))
+    if not runs:
+        if not flagcx and observed == Observed():
+            return None
+        return Inspection(observed, runs, None, _about_debug_log(text, flagcx, observed), ())
+
+    wrong = _numbered(runs, [_corruption(run) for run in runs])
+    doubts = _numbered(runs, [None if _corruption(run) else _doubt(run) for run in runs])
+    verdict: Verdict = "corrupt" if wrong else "inconclusive" if doubts else "clean"
+    checked = sum(row.checked and row.size > 0 for run in runs for row in run.rows)
+    return Inspection(
+        observed=observed if flagcx else _with_version_from_tests(observed, text),
+        runs=runs,
+        verdict=verdict,
+        reasons=wrong + doubts or (f"no wrong elements in {_plural(checked, 'checked row')}",),
+        wrong_sizes=tuple(sorted({row.size for run in runs for row in run.rows if row.wrong})),
+    )
+
+
+def _corruption(run: PerfRun) -> str | None:
+    if wrong := [row for row in run.rows if row.wrong]:
+        worst = max(row.wrong_elements or 0 for row in wrong)
+        extent = f", up to {worst:g} in one call" if worst else ""
+        return f"wrong elements in {len(wrong)} of {_plural(len(run.rows), 'row')}{extent}"
+    if run.failed_checks:
+        return f"the summary counts {_plural(run.failed_checks, 'failed check')}, in rows that the log does not show"
+    return None
+
+
+def _doubt(run: PerfRun) -> str | None:
+    """Why the run's "OK" is no evidence. These programs print it even when they checked nothing."""
+    if run.abort:
+        return f"aborted: {run.abort}"
+    if run.validation is False:
+        return "validation was off, so nothing was checked; run again with -c 1"
+    if not run.rows:
+        return "there are no data rows"
+    if run.unreadable_rows:
+        return f"{_plural(run.unreadable_rows, 'row')} cut short or garbled"
+    if not any(row.checked and row.size > 0 for row in run.rows):
+        return "no row that holds data was validated; run again with -c 1 and larger sizes"
+    if run.failed_checks is None:
+        return "nothing shows that the run reached its end"
+    if run.ranks == 1:
+        return "there was only one rank, so nothing was communicated"
+    if not run.ranks and not run.moved_data:
+        return "nothing shows that there was more than one rank"
+    return None
+
+
+def _numbered(runs: Sequence[PerfRun], reasons: Sequence[str | None]) -> tuple[str, ...]:
+    return tuple(
+        f"run {number} of {len(runs)}: {reason}" if len(runs) > 1 else reason
+        for number, reason in enumerate(reasons, start=1)
+        if reason
+    )
+
+
+def _about_debug_log(text: str, flagcx: bool, observed: Observed) -> tuple[str, ...]:
+    reasons = ["a debug log shows how the library was set up, not whether the data was right"]
+    if flagcx and observed.library is None:
+        reasons.append("the log does not show that FlagCX initialised")
+    if "Abort COMPLETE" in text and "Init COMPLETE" not in text:
+        reasons.append("a communicator was aborted, and none is seen to complete its initialisation")
+    return tuple(reasons)
+
+
+def _with_version_from_tests(observed: Observed, text: str) -> Observed:
+    """Without a debug log there is no banner, but newer test programs give the library's version code."""
+    if observed.version:
+        return observed
+    library = "RCCL" if _RCCL_TESTS.search(text) else observed.library
+    found = _VERSION_CODE.search(text)
+    if not found:
+        return replace(observed, library=library)
+    # The code gained a digit in 2.9.
+    major, rest = divmod(int(found[1]), 10000 if len(found[1]) > 4 else 1000)
+    return replace(observed, library=library or "NCCL", version=f"{major}.{rest // 100}.{rest % 100}")
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+_MAX_LINES = 20
+
+
+def as_json(inspection: Inspection) -> str:
+    observed = {key: None if value == () else value for key, value in asdict(inspection.observed).items()}
+    runs = [
+        {
+            "program": run.program,
+            "ranks": run.ranks,
+            "validation": run.validation,
+            "rows": len(run.rows),
+            "failed_checks": run.failed_checks,
+            "abort": run.abort,
+        }
+        for run in inspection.runs
+    ]
+    judged = {"verdict": inspection.verdict, "reasons": inspection.reasons, "wrong_sizes": inspection.wrong_sizes}
+    return json.dumps({**observed, **judged, "runs": runs}, indent=2)
+
+
+def as_text(inspection: Inspection) -> str:
+    observed = inspection.observed
+    library = " ".join(filter(None, (observed.library, observed.version, observed.build and f"({observed.build})")))
+    sections = {
+        "library": [library or "not in the log"],
+        "runner": [", ".join(observed.runners)],
+        "underneath": [observed.inner or ""],
+        "channels": ["not in the log" if observed.channels is None else f"{observed.channels} built"],
+        "transports": [", ".join(observed.transports) or "not in the log"],
+        "used": _choices(observed.tuning),
+        "ignored": [", ".join(observed.ignored)],
+        "warnings": list(observed.warnings),
+        "verdict": [inspection.verdict or "none", *inspection.reasons],
+        "wrong sizes": [f"{', '.join(map(str, inspection.wrong_sizes))} bytes" if inspection.wrong_sizes else ""],
+    }
+    return "\n".join(
+        f"{label if index == 0 else '':<13}{line}"
+        for label, lines in sections.items()
+        for index, line in enumerate(_shortened(lines))
+        if line
+    )
+
+
+def _choices(tuning: tuple[Tuning, ...]) -> list[str]:
+    """One line for each way that messages were sent, with the range of their sizes."""
+    sizes: defaultdict[str, list[int]] = defaultdict(list)
+    for choice in tuning:
+        way = " ".join(filter(None, (choice.collective, choice.algorithm, choice.protocol)))
+        channels = f" on {choice.channels} channel{'s' * (choice.channels > 1)}" if choice.channels else ""
+        sizes[way + channels].append(choice.size)
+    return [
+        f"{way}: {min(seen)}{f' to {max(seen)}' if max(seen) > min(seen) else ''} bytes" for way, seen in sizes.items()
+    ]
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    if len(lines) <= _MAX_LINES:
+        return lines
+    return [*lines[:_MAX_LINES], f"and {len(lines) - _MAX_LINES} more; see --format json"]

@@ -1,1 +1,0 @@
-"""torchrun, cold processes and the watchdog."""

@@ -1,0 +1,1 @@
+"""The fingerprint, and this machine's processes and settings."""

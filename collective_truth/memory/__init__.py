@@ -1,0 +1,1 @@
+"""Allocates, fills and compares on a device. Knows no collective."""

@@ -1,0 +1,98 @@
+"""The ways in which a call reaches the library, one file each. A route knows no truth.
+
+A file here that defines one subclass of Route is that route, under the file's name. This one does not import torch.
+"""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from collective_truth.backends.base import Backend, Observed
+from collective_truth.plan.cases import Case
+from collective_truth.plan.collectives import Call, RankShape
+
+if TYPE_CHECKING:
+    from collective_truth.memory.device import Device
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a route has, to start its communicator with."""
+
+    backend: Backend
+    store: Any
+    """An empty torch.distributed.Store that all ranks share."""
+    world: int
+    ranks: Sequence[int]
+    """Those that this process holds: one, unless the route `holds_node`."""
+    devices: Sequence["Device"]
+    """One for each of those."""
+    lazy: bool = False
+    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    logged: Callable[[], str] = str
+    """What the library has logged since this was last called."""
+
+
+class Route(ABC):
+    """Making one starts the communicator. It must not allocate, copy or call: the first call is a checked one."""
+
+    holds_node: ClassVar[bool] = False
+    """One process holds all the ranks of its node."""
+
+    def __init__(self, opening: Opening) -> None:
+        self.opening = opening
+
+    def obstacle(self, case: Case) -> str | None:
+        """Why this route cannot make that case, which is then skipped. Every rank must say the same."""
+        return None
+
+    def communicator(self, members: range) -> Any:
+        """What calls among these ranks will carry. Every process is asked once for each group, member or not."""
+        return None
+
+    @abstractmethod
+    def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> Any:
+        """Make one call for each held rank that takes part, in the order of the current stream.
+
+        Unless it is `blocking`, what this returns is given to `wait`.
+        """
+
+    def wait(self, work: Any) -> None:
+        """Make the current stream wait for a call that was not blocking."""
+        return
+
+    def refusal(self, case: Case, error: Exception) -> str | None:
+        """The reason, if this exception means "not supported". Any other is an error."""
+        return self.opening.backend.refusal_in(str(error), self.opening.logged())
+
+    def recover(self, case: Case, communicator: Any) -> None:
+        """After every rank has refused. Raise unless the communicator is fit for more."""
+        return
+
+    def tally(self, tensors: Sequence[Any], communicator: Any) -> None:
+        """Sum one int32 tensor for each held rank, in place, over the world. It carries the verdict."""
+        world, count = self.opening.world, len(tensors[0])
+        held = zip(self.opening.ranks, tensors, strict=True)
+        calls = [Call(RankShape(me, world, 0, count), [own], [own], range(world), communicator) for me, own in held]
+        self.issue(Case("all_reduce", "int32", count, "sum"), calls, blocking=True)
+
+    def observed(self) -> Observed:
+        """The library's name and channels, where it writes no log."""
+        return Observed()
+
+    def close(self) -> None:
+        return
+
+
+def route_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def route_for(name: str) -> type[Route]:
+    module = importlib.import_module(f"{__name__}.{name}")
+    own = (each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__)
+    (route,) = (each for each in own if issubclass(each, Route))
+    return route

@@ -1,0 +1,1 @@
+"""One rank's processes, for the whole run."""
