@@ -2,19 +2,19 @@
 
 import json
 import os
-import msgspec
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from collective_truth.analysis.verdict import load
 from collective_truth.backends import BACKENDS
 from collective_truth.conductor.launchers import torchrun_command
-from collective_truth.evidence.folder import JOURNAL, RANKS, Appender, claim, rank_file
+from collective_truth.evidence.folder import JOURNAL, RANKS, claim, rank_file
 from collective_truth.evidence.sources import seal
 from collective_truth.machine.settings import base_environment
 
@@ -51,7 +51,7 @@ def start_up(scratch: Path) -> Measured:
 
 
 def inside_ranks(what: str, nproc: int) -> list[float]:
-    words = [*torchrun_command(nproc), Path(__file__).with_name("ranks.py"), what]
+    words = [*torchrun_command(nproc), str(Path(__file__).with_name("ranks.py")), what]
     env = base_environment() | dict(BACKENDS["gloo"].loopback)
     return list(json.loads(subprocess.run(words, env=env, capture_output=True, check=True).stdout.splitlines()[-1]))
 

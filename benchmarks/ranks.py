@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from collective_truth.plan.collectives import FUNCTIONS
-from collective_truth.routes.torch import current_name
 
 from collective_truth import check
 from collective_truth.plan.cases import parse_case
+from collective_truth.plan.collectives import FUNCTIONS
 from collective_truth.plan.suites import suite_cases
 from collective_truth.preflight import Live
 from collective_truth.records.trial import Begin, Events
+from collective_truth.routes.torch import current_name
 
 
 def small_cases(events: Events) -> list[float]:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,7 +81,8 @@ def marked():
     mark = Marked()
     yield mark
     for process in mark.processes():
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # it may follow its parent
+            process.kill()
 
 
 @pytest.fixture(scope="session")

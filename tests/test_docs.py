@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import gloo_history
 import pytest
 import torch
 from conftest import ROOT, command
@@ -42,6 +43,9 @@ def test_examples(page, tmp_path):
             ran = command(*words, prefix=[sys.executable, "-m", MODULES[program]], cwd=tmp_path)
             if words == ["doctor"] and GPU_BUILD_WITHOUT_A_GPU:  # Gloo's health is no answer to a question about GPUs
                 assert ran.code == 3 and "torch sees none" in ran.out, f"{ran.out}\n{ran.err}"
+            elif "runs/first" in words and gloo_history.IGNORES_REDUCE_SCATTER_OP:
+                found = re.findall(r"- (\S+): .* findings in", ran.out)
+                assert (ran.code, found) == (1, ["reduce_scatter.single"]), f"{ran.out}\n{ran.err}"
             else:
                 assert ran.code == int((re.search(r"# exits (\d)", line) or "00")[1]), f"{line}\n{ran.out}\n{ran.err}"
         if language == "python":

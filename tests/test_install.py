@@ -17,7 +17,7 @@ VISIBLE = """
 import json
 from importlib.metadata import distribution, distributions
 first = [distribution(each.name) for each in distributions()]
-print(json.dumps({each.name: [each.version, str(each.locate_file(""))] for each in first}))
+print(json.dumps({each.name: f"{each.version} in {each.locate_file('')}" for each in first}))
 """
 needs_numpy_1 = pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1.26 has no build for this Python")
 

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 
+import gloo_history
 import pytest
 from collective_truth.narrow.consent import risks
 from conftest import command
@@ -134,12 +135,13 @@ def test_shrink_says_when_it_has_no_time_or_nothing_to_do(corrupt_run, clean_run
 
 def test_a_standalone_script_gives_no_false_alarm_on_any_collective(tmp_path):
     cases = [
-        *(case for case in suite_cases("quick", 3) if case.count in (33, 257) and case.call != "all_gather.uneven"),
+        *(case for case in suite_cases("quick", 3) if case.count in (33, 257)),
         *(case for case in suite_cases("standard", 3) if case.count == 33 and (case.in_place or case.group == "tail")),
         *map(parse_case, ["all_reduce/bool/n=9/op=sum", "all_reduce/uint8/n=9/op=product/offset=3"]),
         parse_case("all_gather.list/float32/n=48/layout=transposed/side=out"),
     ]
-    cases = [case for case in cases if case.call != "all_gather.uneven" and (case.dtype, case.op) != ("uint8", "avg")]
+    cases = [case for case in cases if not gloo_history.refuses(case) and not gloo_history.gets_the_sum_instead(case)]
+    cases = [case for case in cases if (case.dtype, case.op) != ("uint8", "avg")]
     script = standalone_script(Setup(cases[0], 3, (), tuple(cases)), GLOO, Arm("a", 1), (), False)
     (tmp_path / "s.py").write_text(script)
     ran = run_script(tmp_path / "s.py", 3, 120)

@@ -109,7 +109,8 @@ def test_a_bundle_withholds_what_the_first_release_recorded(clean_run, copy_of, 
 
 def test_a_replay_and_a_resume_take_a_withheld_value_from_the_environment(tmp_path):
     (tmp_path / "needy.py").write_text(
-        "import os, torch.distributed as dist\nif os.environ.get('MY_TOKEN') == 's3cret':\n    dist.all_gather = lambda *a, **k: None"
+        "import os, torch.distributed as dist\n"
+        "if os.environ.get('MY_TOKEN') == 's3cret':\n    dist.all_gather = lambda *a, **k: None"
     )
     words = [*TINY, "--repeats=1", "--arm=plain", "--arm=with:MY_TOKEN=s3cret", "--import=needy.py", "--out=run"]
     assert command("run", *words, cwd=tmp_path).code == 1

@@ -239,7 +239,8 @@ def test_two_runs_at_once_keep_apart_and_on_loopback(tmp_path, marked, resume):
     assert [load(folder).arms[0].counts["pass"] for folder in folders] == [1, 1]
 
     workers = [process for process in marked.processes() if "collective_truth.worker" in process.cmdline()]
-    addresses = {ipaddress.ip_address(socket.laddr.ip) for worker in workers for socket in worker.net_connections()}
+    pids = {worker.pid for worker in workers}
+    addresses = {ipaddress.ip_address(socket.laddr.ip) for socket in psutil.net_connections() if socket.pid in pids}
     assert addresses and all(address.is_loopback for address in addresses)
     assert load(folders[0]).variables["GLOO_SOCKET_IFNAME"] == "lo"
     with pytest.raises(UsageError, match="still going"):

@@ -4,12 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+import gloo_history
 import pytest
 from conftest import ROOT, SMALL, TORCHRUN, command, plugin
 
 from collective_truth import load
 from collective_truth.analysis.result import upper_bound
 from collective_truth.analysis.summaries import case_outcomes, digest_disagreements, group_findings
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Arm
 from collective_truth.report.formats import FORMATS
 
@@ -23,13 +25,25 @@ sys.stderr.write("no newline, and a bad byte: "); sys.stderr.flush(); os.write(2
 """
 
 
+def assert_only_gloos_own_fault(result):
+    """Clean; or, where reduce_scatter ignores its op, that fault under every op and nothing else."""
+    faulty = [case for case in map(parse_case, result.plan.cases) if gloo_history.gets_the_sum_instead(case)]
+    expected = {(case.call, case.op) for case in faulty if result.plan.nproc > 1}
+    found = [parse_case(finding.case) for finding in result.findings]
+    assert {(case.call, case.op) for case in found} == expected
+    assert all("wrong-op" in finding.kinds for finding in result.findings)
+    assert (result.verdict, result.doubts) == ("corrupt" if expected else "clean", [])
+
+
 def test_a_bundled_plan_runs_by_name_and_reads_its_devices_back(tmp_path, marked):
     secrets = {"MY_API_TOKEN": "hunter2", "NCCL_SECRET_KEY": "hunter2", "GLOO_INHERITED": "yes"}
     ran = command("run", "gloo", "--repeats=1", "--format=json", cwd=tmp_path, env=marked.env | secrets)
-    assert (ran.code, ran.json["verdict"]) == (0, "clean")
-    assert [(arm["pass"], arm["observed"]["channels"]) for arm in ran.json["arms"]] == [(1, 1), (1, 2), (1, 4), (1, 1)]
-    assert all(control["caught"] for control in ran.json["controls"]) and ran.json["findings"] == []
+    code, verdict, outcome = (1, "corrupt", "wrong") if gloo_history.IGNORES_REDUCE_SCATTER_OP else (0, "clean", "pass")
+    assert (ran.code, ran.json["verdict"]) == (code, verdict)
+    assert [(arm[outcome], arm["observed"]["channels"]) for arm in ran.json["arms"]] == [(1, 1), (1, 2), (1, 4), (1, 1)]
+    assert all(control["caught"] for control in ran.json["controls"])
     (folder,) = (tmp_path / "runs").iterdir()
+    assert_only_gloos_own_fault(load(folder))
     evidence = "".join(file.read_text() for file in folder.rglob("*") if file.is_file())
     assert "env.GLOO_INHERITED" in evidence
     assert not any(private in evidence for private in ("hunter2", str(tmp_path), sys.prefix + "/lib"))
@@ -93,8 +107,8 @@ traced(Device, "allocate")
 @pytest.mark.parametrize(("suite", "nproc"), [("quick", 1), ("quick", 3), ("standard", 2), ("ordering", 3)])
 def test_gloo_gives_no_false_alarm(sweep, suite, nproc):
     result = sweep(suite=suite, nproc=nproc)
-    assert (result.verdict, result.doubts) == ("clean", [])
-    assert set(case_outcomes(result).values()) <= {"pass", "unsupported", "skipped"}
+    assert_only_gloos_own_fault(result)
+    assert set(case_outcomes(result).values()) <= {"pass", "wrong", "unsupported", "skipped"}
     assert result.cases_checked > len(result.plan.cases) / 3
 
 
@@ -110,7 +124,8 @@ def test_the_layouts_suite_finds_gloos_strided_faults(sweep):
 
 def test_the_numerics_suite_finds_gloos_nan_fault_and_nothing_else(sweep):
     result = sweep(suite="numerics", nproc=3, repeats=2, dtypes=("float32", "bfloat16", "uint8"), locate=False)
-    assert result.findings and all("values=nan_" in finding.case for finding in result.findings)
+    findings = [f for f in result.findings if not gloo_history.gets_the_sum_instead(parse_case(f.case))]
+    assert findings and all("values=nan_" in finding.case for finding in findings)
     assert any("some positions" in finding.summary for finding in result.findings)
     assert result.trials[0].digests and digest_disagreements(result) == {"ranks": [], "trials": [], "arms": []}
 
@@ -211,7 +226,8 @@ def test_a_fault_reaches_every_collective(sweep, fault):
     result = sweep(dtypes=("int32",), counts=(9,), inject=(f"{fault}@all",))
     fired = {(firing.case, firing.rank) for firing in result.trials[0].firings}
     assert {(finding.case, finding.rank) for finding in result.findings} == fired
-    assert len({case.partition("/")[0] for case, _ in fired}) == 14  # Gloo refuses the uneven all_gather
+    accepted = {case.call for case in map(parse_case, result.plan.cases) if not gloo_history.refuses(case)}
+    assert {parse_case(case).call for case, _ in fired} == accepted and len(accepted) >= 12
 
 
 def test_a_soak_cycles_through_the_arms_until_its_time_is_up(sweep):

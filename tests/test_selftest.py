@@ -1,5 +1,6 @@
 """The self-test passes, and can fail."""
 
+import gloo_history
 import pytest
 from conftest import command
 
@@ -8,6 +9,7 @@ from collective_truth.analysis.selftest import fault_rows, selftest_failures
 from collective_truth.plan.faults import FAULTS
 from collective_truth.plan.request import CASES, fault_arms
 
+PLANTABLE = [fault for fault in FAULTS if fault != "avg-as-sum" or gloo_history.HAS_AVG]
 NO_COMPARISON = """
 from collective_truth.worker import transfer
 real = transfer.differences_in
@@ -24,13 +26,13 @@ def passed(tmp_path_factory):
 def test_every_fault_is_caught_and_named_on_every_rank(passed):
     ran, _ = passed
     assert (ran.code, ran.json["failures"]) == (0, [])
-    assert [(row["fault"], row["rank"]) for row in ran.json["faults"]] == [(f, r) for f in FAULTS for r in (0, 1)]
+    assert [(row["fault"], row["rank"]) for row in ran.json["faults"]] == [(f, r) for f in PLANTABLE for r in (0, 1)]
     assert all(row["fired"] and row["caught"] and row["right_rank"] and row["right_kind"] for row in ran.json["faults"])
 
 
 def test_so_too_on_the_middle_one_of_three_ranks(sweep):
     result = sweep(nproc=3, repeats=None, cases=CASES, arms=fault_arms(range(1, 2)), locate=False)
-    assert [row.fault for row in fault_rows(result) if row.ok] == list(FAULTS)
+    assert [row.fault for row in fault_rows(result) if row.ok] == PLANTABLE
     assert selftest_failures(result) == ["not every fault was planted on every rank"]
 
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gloo_history
 import pytest
 from conftest import COMMAND, command, wait_until
 
@@ -32,7 +33,8 @@ gpu = torch.device(f"cuda:{me}")
 torch.cuda.set_device(me)
 dist.init_process_group("nccl", device_id=gpu)
 gathered = torch.zeros(dist.get_world_size(), dtype=torch.int32, device=gpu)
-dist.all_gather_into_tensor(gathered, torch.tensor([me + 10], dtype=torch.int32).cuda(me))
+mine = torch.tensor([me + 10], dtype=torch.int32).cuda(me)  # were Gloo to free it, torch 2.4 could hang at the end
+dist.all_gather_into_tensor(gathered, mine)
 torch.cuda.synchronize()
 bad = sum(value != source + 10 for source, value in enumerate(gathered.tolist()))
 if me == 0:
@@ -93,7 +95,7 @@ def test_an_arms_variables_reach_the_library(ran):
 def test_a_hang_leaves_every_ranks_stack(ran):
     (hang,) = ran.breaks
     assert hang.origin == (1,)
-    assert ['script.py", line 11' in hang.ranks[rank]["stack"] for rank in (0, 1)] == [True, True]
+    assert ['script.py", line 12' in hang.ranks[rank]["stack"] for rank in (0, 1)] == [True, True]
 
 
 def test_reports_call_it_the_scripts_claim(ran):
@@ -140,7 +142,7 @@ def test_the_audit_sets_the_script_beside_ours(ran, sweep):
     ours = sweep(cases=("all_gather.single/float32/n=64", "all_reduce/float32/n=64/op=avg"), arms=ARMS[:3])
     summary = audit_json(ran, ours)
     assert [(row["script"]["result"], row["ours"]["result"]) for row in summary["faults"]] == [
-        ("did not fire", "caught"),
+        ("did not fire", "caught" if gloo_history.HAS_AVG else "did not fire"),
         ("caught", "caught"),
         ("missed", "caught"),
         ("caught", "not run"),
