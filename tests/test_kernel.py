@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from collective_truth.memory import buffers as arena
-from collective_truth.memory import transfer
-from collective_truth.memory.buffers import Arenas
+from collective_truth.memory import buffers, transfer
+from collective_truth.memory.buffers import Memory
 from collective_truth.memory.device import Device
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.elements import elements_of
@@ -27,10 +26,7 @@ pytest.importorskip("triton")
 
 from collective_truth.memory import accelerated as accelerated_module  # noqa: E402
 from collective_truth.memory import kernel  # noqa: E402
-from collective_truth.memory.accelerated import (
-    Accelerated,
-    _mismatched,
-)
+from collective_truth.memory.accelerated import Accelerated, _mismatched  # noqa: E402
 
 
 @pytest.fixture
@@ -82,7 +78,7 @@ def test_a_grid_smaller_than_the_buffer_loops(device, monkeypatch):
 
 
 @pytest.mark.parametrize("how", [Accelerated, transfer.Staged])
-def test_a_whole_arena_is_as_the_host_would_make_it(device, how, monkeypatch):
+def test_a_whole_buffer_is_as_the_host_would_make_it(device, how, monkeypatch):
     monkeypatch.setattr(transfer, "WINDOW", 2 * BLOCK)
     blueprint = Blueprint(Truth("t", parse_case("all_gather.single/float16/n=70001/offset=1"), 2), 0)
     memory, on_host, way = blank(device, blueprint.size), torch.zeros(blueprint.size, dtype=torch.uint8), how(device)
@@ -132,10 +128,10 @@ def test_the_host_overrules_a_kernel_that_cries_wolf(device, monkeypatch):
 
 
 def test_small_cases_never_load_it(device):
-    arenas = Arenas(device)
-    arenas.prepare(Blueprint(Truth("t", parse_case("all_reduce/float32/n=1000000/op=sum"), 2), 0))
-    assert "_kernel" not in vars(arenas)
-    assert (arenas.kernel_used, arenas.kernel_distrust) == (False, None)
+    allocator = Memory(device)
+    prepare(allocator, Blueprint(Truth("t", parse_case("all_reduce/float32/n=1000000/op=sum"), 2), 0))
+    assert "_kernel" not in vars(allocator)
+    assert (allocator.kernel_used, allocator.kernel_distrust) == (False, None)
 
 
 SOURCE = Path(kernel.__file__).read_text()
@@ -196,67 +192,71 @@ def test_a_mutated_kernel_fails_its_proof(device, mutate, name):
 
 
 @pytest.fixture
-def arenas(device, monkeypatch):
-    monkeypatch.setattr(arena, "KERNEL_THRESHOLD", BLOCK)
-    monkeypatch.setattr(arena, "KERNEL_DEVICES", (KIND,))
-    return Arenas(device)
+def allocator(device, monkeypatch):
+    monkeypatch.setattr(buffers, "KERNEL_THRESHOLD", BLOCK)
+    monkeypatch.setattr(buffers, "KERNEL_DEVICES", (KIND,))
+    return Memory(device)
 
 
 @pytest.fixture
-def unproven(arenas, monkeypatch):
+def unproven(allocator, monkeypatch):
     """For faults that no proof could show, since they come only later or at other sizes."""
     monkeypatch.setattr(Accelerated, "proves_itself", lambda self: True)
     monkeypatch.setattr(accelerated_module, "_sampled", lambda region: [0])  # so that no luck finds them
-    return arenas
+    return allocator
 
 
 def gather(rank=0):
     return Blueprint(Truth("t", parse_case("all_gather.single/float32/n=50001/offset=1"), 2), rank)
 
 
+def prepare(allocator, blueprint):
+    return allocator.prepare(blueprint.regions, blueprint.size)
+
+
 def is_as_the_host_fills(made):
-    on_host = torch.zeros(made.blueprint.size, dtype=torch.uint8)
-    transfer.InPlace().fill(on_host, made.blueprint.regions)
+    on_host = torch.zeros(len(made.memory), dtype=torch.uint8)
+    transfer.InPlace().fill(on_host, made.regions)
     return torch.equal(made.memory.cpu(), on_host)
 
 
 def after_a_call_that_flips(made, *blocks):
     """What is found when the result is right but for a bit in these blocks of its first slot."""
-    received = made.blueprint.received
+    received = [region for region in made.regions if region.role == "output"]
     transfer.Staged(Device.select(KIND, 0)).fill(made.memory, [replace(r, before=r.after) for r in received])
     for block in blocks:
         flip(made.memory, received[0].offset + block * BLOCK + 999)
     return sorted(d.start // BLOCK for d in made.differences())
 
 
-def test_the_real_kernel_passes_its_proof_and_keeps_its_trust_over_a_finding(arenas):
-    made = arenas.prepare(gather())
+def test_the_real_kernel_passes_its_proof_and_keeps_its_trust_over_a_finding(allocator):
+    made = prepare(allocator, gather())
     assert is_as_the_host_fills(made)
     assert after_a_call_that_flips(made, 3) == [3]
-    assert (arenas.kernel_used, arenas.kernel_distrust) == (True, None)
+    assert (allocator.kernel_used, allocator.kernel_distrust) == (True, None)
 
 
-def assert_the_host_takes_over(arenas, reason):
-    made = arenas.prepare(gather())
+def assert_the_host_takes_over(allocator, reason):
+    made = prepare(allocator, gather())
     assert is_as_the_host_fills(made)
     assert after_a_call_that_flips(made, 3) == [3]
-    assert arenas.kernel_distrust.startswith(reason)
-    assert not arenas.kernel_used
+    assert allocator.kernel_distrust.startswith(reason)
+    assert not allocator.kernel_used
 
 
-def test_the_host_takes_over_from_a_kernel_that_does_not_load(arenas, monkeypatch):
-    monkeypatch.setitem(sys.modules, "collective_truth.worker.accelerated", None)
-    assert_the_host_takes_over(arenas, "it failed to load")
+def test_the_host_takes_over_from_a_kernel_that_does_not_load(allocator, monkeypatch):
+    monkeypatch.setitem(sys.modules, "collective_truth.memory.accelerated", None)
+    assert_the_host_takes_over(allocator, "it failed to load")
 
 
-def test_the_host_takes_over_from_a_kernel_that_does_not_compile(arenas, mutate):
+def test_the_host_takes_over_from_a_kernel_that_does_not_compile(allocator, mutate):
     mutate(TRUTH, "tl.no_such_function(source)")
-    assert_the_host_takes_over(arenas, "it failed to launch")
+    assert_the_host_takes_over(allocator, "it failed to launch")
 
 
-def test_the_host_takes_over_from_a_kernel_that_fails_its_proof(arenas, mutate):
+def test_the_host_takes_over_from_a_kernel_that_fails_its_proof(allocator, mutate):
     mutate(*MUTANTS["through float32"])
-    assert_the_host_takes_over(arenas, "it failed its proof")
+    assert_the_host_takes_over(allocator, "it failed its proof")
 
 
 BAD_FILLS = {
@@ -291,8 +291,8 @@ def test_a_guard_damaged_while_filling_never_reaches_the_library(unproven, monke
         ((TRUTH, "tl.no_such_function(source)"), "it failed to launch"),
     ],
 )
-def test_when_trust_is_lost_midway_the_host_checks_every_open_arena_in_full(unproven, mutate, mutation, reason):
-    first, second = unproven.prepare(gather()), unproven.prepare(gather(1))
+def test_when_trust_is_lost_midway_the_host_checks_every_open_buffer_in_full(unproven, mutate, mutation, reason):
+    first, second = prepare(unproven, gather()), prepare(unproven, gather(1))
     mutate(*mutation)
     assert after_a_call_that_flips(first, 3, 4) == [3, 4]
     assert after_a_call_that_flips(second, 0, 2) == [0, 2]
@@ -301,8 +301,8 @@ def test_when_trust_is_lost_midway_the_host_checks_every_open_arena_in_full(unpr
     assert not isinstance(unproven.transfer_for(1 << 30), Accelerated)
 
 
-def test_a_variant_that_the_proof_did_not_run_is_not_believed(arenas, monkeypatch):
-    assert isinstance(arenas.transfer_for(BLOCK), Accelerated)
+def test_a_variant_that_the_proof_did_not_run_is_not_believed(allocator, monkeypatch):
+    assert isinstance(allocator.transfer_for(BLOCK), Accelerated)
     real = kernel.sweep
 
     class Recompiled:
@@ -310,7 +310,7 @@ def test_a_variant_that_the_proof_did_not_run_is_not_believed(arenas, monkeypatc
             return lambda *arguments, **options: (real[grid](*arguments, **options), "another variant")
 
     monkeypatch.setattr(kernel, "sweep", Recompiled())
-    assert_the_host_takes_over(arenas, "Triton compiled a variant")
+    assert_the_host_takes_over(allocator, "Triton compiled a variant")
 
 
 COMPILE = """
@@ -320,7 +320,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 from collective_truth.oracle.blueprint import Region
 from collective_truth.oracle.tiles import BLOCK, Message
-from collective_truth.worker import kernel
+from collective_truth.memory import kernel
 from collective_truth.memory.accelerated import Accelerated
 from collective_truth.memory.device import Device
 

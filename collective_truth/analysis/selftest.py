@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from collective_truth.analysis.result import ArmResult, Result
+from collective_truth.analysis.summaries import case_outcomes
 from collective_truth.plan.faults import FAULTS, Fault, parse_injection
 
 
@@ -23,6 +24,12 @@ class FaultRow:
     @property
     def ok(self) -> bool:
         return self.fired and self.caught and self.right_rank and self.right_kind and not self.false_alarm
+
+
+def unplantable(result: Result) -> set[str]:
+    """Faults with nothing to damage: Gloo refuses AVG before torch 2.8."""
+    averages = {outcome for case, outcome in case_outcomes(result).items() if "/op=avg" in case}
+    return {"avg-as-sum"} if averages == {"unsupported"} else set()
 
 
 def fault_rows(result: Result) -> list[FaultRow]:
@@ -52,8 +59,11 @@ def _row(arm: ArmResult, fault: Fault, rank: int) -> FaultRow:
 def selftest_failures(result: Result) -> list[str]:
     """Empty only if every fault was planted on every rank and named, and nothing else went wrong."""
     rows = fault_rows(result)
+    excused = unplantable(result)
     planned = {(row.fault, row.rank) for row in rows}
-    failures = [f"{row.fault}@{row.rank} was not caught and named" for row in rows if not row.ok]
+    failures = [
+        f"{row.fault}@{row.rank} was not caught and named" for row in rows if not row.ok and row.fault not in excused
+    ]
     if planned != {(fault, rank) for fault in FAULTS for rank in range(result.plan.nproc)}:
         failures.append("not every fault was planted on every rank")
     undamaged = [arm for arm in result.arms if not arm.arm.inject]

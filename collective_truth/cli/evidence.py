@@ -40,7 +40,12 @@ def bundle(
     for kind in ("host", "user", "name"):
         for name, alias in names.aliases[kind].items():
             partly = kind != "name" and names.is_ordinary(name)
-            print(printable(f"  {alias}  {name}" + " (also an ordinary word, and kept where it reads as one)" * partly))
+            print(
+                printable(
+                    f"  {alias}  {name}"
+                    + (" (also an ordinary word, and kept where it reads as one)" if partly else "")
+                )
+            )
 
 
 _SIDE = "A run folder, a bundle, or the saved output of env."

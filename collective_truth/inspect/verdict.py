@@ -170,7 +170,7 @@ def _choices(tuning: tuple[Tuning, ...]) -> list[str]:
     sizes: defaultdict[str, list[int]] = defaultdict(list)
     for choice in tuning:
         way = " ".join(filter(None, (choice.collective, choice.algorithm, choice.protocol)))
-        channels = f" on {choice.channels} channel{'s' * (choice.channels > 1)}" if choice.channels else ""
+        channels = f" on {choice.channels} channel{'s' if choice.channels > 1 else ''}" if choice.channels else ""
         sizes[way + channels].append(choice.size)
     return [
         f"{way}: {min(seen)}{f' to {max(seen)}' if max(seen) > min(seen) else ''} bytes" for way, seen in sizes.items()

@@ -53,8 +53,8 @@ def _answer(value: object) -> str:
 
 def shrink_document(investigation: Investigation) -> Document:
     found, setup = investigation.shrunk, investigation.shrunk.setup
-    lead: list[Block] = [Paragraph(f"INJECTED: {', '.join(investigation.injected)}", strong=True)] * bool(
-        investigation.injected
+    lead: list[Block] = (
+        [Paragraph(f"INJECTED: {', '.join(investigation.injected)}", strong=True)] if investigation.injected else []
     )
     lead += bullets(found.notes)
     if not found.reproduced:
@@ -145,8 +145,8 @@ def doctor_document(diagnosis: Diagnosis) -> Document:
         for result in (first, *diagnosis.comparisons)
         for arm in result.arms
     ]
-    advice: list[Block] = [Paragraph("The counts show no known switch to avoid it, so none is offered.")] * bool(
-        diagnosis.comparisons
+    advice: list[Block] = (
+        [Paragraph("The counts show no known switch to avoid it, so none is offered.")] if diagnosis.comparisons else []
     )
     if export:
         advice = [

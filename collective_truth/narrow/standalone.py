@@ -83,8 +83,10 @@ def _steps(case: Case, me: int, members: range) -> Iterator[str]:
             view = f", {place.shape}, {place.strides}" if case.layout else ""
             view += f", offset={case.offset}" if case.offset else ""
             yield f"{name} = tensor({_content(case, me, regions, True)}{view})"
-            checks += [f"expect({name}, {_content(case, me, regions, False)})"] * all(
-                region.after for region in regions
+            checks += (
+                [f"expect({name}, {_content(case, me, regions, False)})"]
+                if all(region.after for region in regions)
+                else []
             )
         names[id(place)] = name
     calls: list[_Text] = []

@@ -55,7 +55,7 @@ def _several_ranks(shares: Array, ranks: Sequence[int], got: Array, places: Arra
         result = times.astype(shares.dtype) @ shares
         for count, kind, words in ((0, "contribution-missing", "lacks"), (2, "contribution-doubled", "counts twice")):
             if named := [str(ranks[rank]) for rank in np.flatnonzero(times == count).tolist()]:
-                yield kind, f"{words} the share of rank{'s' * (len(named) > 1)} {', '.join(named)}", result
+                yield kind, f"{words} the share of rank{'s' if len(named) > 1 else ''} {', '.join(named)}", result
 
 
 _MAX_RANKS_FOR_QUADRATIC_SEARCH = 16
@@ -109,7 +109,7 @@ class Diagnosis:
             if newly * 4 >= total and newly * self._elements.itemsize >= 4:
                 chosen.append(Explanation(explanation.kind, f"in part {explanation.words}"))
                 left = left & ~fits
-        return chosen + [Explanation("unexplained", "holds unexplained values")] * bool(left.any())
+        return chosen + ([Explanation("unexplained", "holds unexplained values")] if left.any() else [])
 
     def _holds(self, message: Message) -> Array:
         content = message.read(self._start, self._got.nbytes)
@@ -188,5 +188,5 @@ class Diagnosis:
         stuck_or_sparse = (flips == flips[0]).all() or len(flips) <= max(2, len(self._got) // 8)
         if stuck_or_sparse and bits.sum(axis=1).max() <= 2:
             which = np.flatnonzero(bits.any(axis=0)).tolist()
-            words = f"has bit{'s' * (len(which) > 1)} {', '.join(map(str, which))} flipped"
+            words = f"has bit{'s' if len(which) > 1 else ''} {', '.join(map(str, which))} flipped"
             yield Explanation("flipped-bits", words), self._wrong

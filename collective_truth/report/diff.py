@@ -23,7 +23,7 @@ def diff_document(diff: Diff) -> Document:
     lead: list[Block] = [Paragraph(_introduction(name, side)) for name, side in (("A", diff.a), ("B", diff.b))]
     if any(side.result and side.result.plan.injections for side in (diff.a, diff.b)):
         lead.append(Paragraph("INJECTED: faults were planted, so this comparison shows no real bug.", strong=True))
-    arms = [[pair.name, _arm(pair.a), _arm(pair.b), "CHANGED" * pair.changed] for pair in diff.arms]
+    arms = [[pair.name, _arm(pair.a), _arm(pair.b), ("CHANGED" if pair.changed else "")] for pair in diff.arms]
     support = [[*cell, *outcomes] for cell, outcomes in diff.support.items()]
     sections = [
         Section("Why the outcomes may differ", [*map(Paragraph, _reading(diff))]),

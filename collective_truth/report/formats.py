@@ -36,7 +36,7 @@ def as_junit(results: Sequence[Result]) -> str:
 
 def _suite(result: Result) -> Element:
     plan = result.plan
-    name = plan.name + " (INJECTED)" * bool(plan.injections)
+    name = plan.name + (" (INJECTED)" if plan.injections else "")
     suite = Element("testsuite", name=name, time=f"{result.seconds or 0:.3f}")
     properties = SubElement(suite, "properties")
     facts = {"verdict": result.verdict, "stack": words.caption(result), "injected": " ".join(plan.injections)}
@@ -90,7 +90,7 @@ def as_html(results: Sequence[Result]) -> str:
         }
         for result in results
     ]
-    injected = "INJECTED. " * any(result.plan.injections for result in results)
+    injected = "INJECTED. " if any(result.plan.injections for result in results) else ""
     page = pages.get_template("page.html").render(title=injected + headline(worst_verdict(results)), runs=runs)
     return page.encode("ascii", "xmlcharrefreplace").decode()  # right whatever the encoding of standard output
 

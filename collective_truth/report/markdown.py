@@ -71,7 +71,7 @@ def _word(word: str) -> str:
 
 
 def _code(text: str) -> str:
-    ticks, pad = _backticks(text, least=1), " " * ("`" in text)
+    ticks, pad = _backticks(text, least=1), (" " if "`" in text else "")
     return f"{ticks}{pad}{text}{pad}{ticks}"
 
 

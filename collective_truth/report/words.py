@@ -29,7 +29,7 @@ def some(words: Sequence[str], most: int = 6) -> str:
 def ranks(numbers: Iterable[int]) -> str:
     ordered = sorted(set(numbers))
     spans = [str(a) if b == a + 1 else f"{a}, {b - 1}" if b == a + 2 else f"{a}-{b - 1}" for a, b in to_spans(ordered)]
-    return f"rank{'s' * (len(ordered) > 1)} {some(spans)}"
+    return f"rank{'s' if len(ordered) > 1 else ''} {some(spans)}"
 
 
 def library(result: Result) -> str:
@@ -69,6 +69,6 @@ def replay_command(result: Result, finding: Finding | None = None) -> str:
         words += [
             f"--arm={finding.arm}",
             f"--trial={finding.trial}",
-            *[f"--case={finding.case}"] * bool(finding.collective),
+            *([f"--case={finding.case}"] if finding.collective else []),
         ]
     return shlex.join(words)

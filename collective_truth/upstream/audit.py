@@ -87,7 +87,7 @@ def audit_document(script: Result, ours: Result) -> Document:
     cells = [[r["fault"], str(r["rank"]), r["script"]["result"], r["ours"]["result"]] for r in summary["faults"]]
     name = summary["script"]["name"]
     return Document(
-        f"AUDIT{' INCONCLUSIVE' * bool(summary['doubts'])}: {name} caught {theirs}; collective-truth caught {own}",
+        f"AUDIT{' INCONCLUSIVE' if summary['doubts'] else ''}: {name} caught {theirs}; collective-truth caught {own}",
         [Paragraph(words.caption(script)), Paragraph(f"Evidence: {script.path} and {ours.path}")],
         [
             Section("Why this table cannot be relied on", bullets(summary["doubts"])),

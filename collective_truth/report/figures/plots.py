@@ -74,7 +74,7 @@ def arms(run: Result) -> Plot | None:
     shown, notes = _worst_arms(run.arms)
     rows = [
         {
-            "arm": arm.name + " †" * bool(arm.notes),
+            "arm": arm.name + (" †" if arm.notes else ""),
             "asked": arm.arm.asked,
             **_tally(arm.counts),
             "bound": words.percent(arm.bound),
@@ -147,7 +147,7 @@ def fault_matrix(runs: Sequence[Result]) -> dict[str, dict[str, str]]:
     for number, run in enumerate(runs, 1):
         twin = [_checker(other) for other in runs].count(_checker(run)) > 1
         for row in fault_rows(run):
-            column = f"{_checker(run)}{f' ({number})' * twin}, rank {row.rank}"
+            column = f"{_checker(run)}{f' ({number})' if twin else ''}, rank {row.rank}"
             columns.setdefault(column, {})[row.fault] = _fate(run, row)
     return columns
 
@@ -168,9 +168,13 @@ def faults(*runs: Result) -> Plot | None:
         rows = fault_rows(run)
         scores.append(f"{_checker(run)} caught {sum(r.caught for r in rows)} of {sum(r.fired for r in rows)}")
     notes = [
-        *[f"{len(matrix) - len(columns)} more columns not drawn."] * (len(matrix) > len(columns)),
+        *([f"{len(matrix) - len(columns)} more columns not drawn."] if len(matrix) > len(columns) else []),
         "Each column plants the fault on that rank. Named: caught, with the right rank and kind.",
-        *["A fault fires only in a call that it can damage."] * any("did not fire" in line for line in cells),
+        *(
+            ["A fault fires only in a call that it can damage."]
+            if any("did not fire" in line for line in cells)
+            else []
+        ),
     ]
     if len(ordered) == 2 and script_name(ordered[0]) and not script_name(ordered[1]):
         notes += [f"Doubtful: {doubt}." for doubt in audit_doubts(*ordered)[-2:]]
@@ -246,10 +250,10 @@ def links(run: Result) -> Plot | None:
     named = words.some([suspect.description for suspect in suspects.named], 3)
     how = "confirmed" if suspects.confirmed else "not confirmed"
     notes = [
-        *[f"Suspected, and {how} in groups of two: {named}."] * bool(named),
+        *([f"Suspected, and {how} in groups of two: {named}."] if named else []),
         *suspects.notes,
         "A row is a bad sender, a column a bad receiver, and a lone cell a bad link."
-        + f" Each cell sums {step} by {step} ranks." * (step > 1),
+        + (f" Each cell sums {step} by {step} ranks." if step > 1 else ""),
         words.caption(run),
     ]
     data = {"ranks": world, "step": step, "cells": sorted([*cell, wrong] for cell, wrong in cells.items())}
