@@ -104,8 +104,8 @@ def sweep(cluster, tmp_path_factory):
 
     stack = choose_stack(cluster, Request(backends=("gloo",)))
 
-    def run(nproc=2, repeats=1, **fields):
-        plan = Request(repeats=repeats, **fields).resolve("gloo", "cpu", nproc)
+    def run(nproc=2, repeats=1, first_call=0, **fields):
+        plan = Request(repeats=repeats, first_call=first_call, **fields).resolve("gloo", "cpu", nproc)
         return Sweep(cluster, stack, plan, Progress()).run(tmp_path_factory.mktemp("run"))
 
     return run

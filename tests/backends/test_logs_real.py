@@ -6,7 +6,7 @@ import pytest
 
 from collective_truth.inspect.verdict import inspect_text
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the collection of real logs is not at ../shared/data")
 SOCKET = ("NET/Socket",)
 

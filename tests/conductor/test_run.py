@@ -174,8 +174,8 @@ collective_truth.override("broadcast", boom)
 def test_a_broken_copy_is_named_and_the_collective_is_not_blamed(sweep, tmp_path):
     text = """
 import torch
-from collective_truth.worker import arena, transfer
-arena.InPlace = lambda: transfer.Staged(arena.Device(torch.device("cpu")))  # go through copies, as on a GPU
+from collective_truth.memory import buffers, transfer
+buffers.InPlace = lambda: transfer.Staged(buffers.Device(torch.device("cpu")))  # go through copies, as on a GPU
 real = torch.Tensor.copy_
 torch.Tensor.copy_ = lambda self, other: real(self, other & 0xFE if other.dtype == torch.uint8 else other)
 """
