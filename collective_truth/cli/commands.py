@@ -4,12 +4,7 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import evidence as bundle
-from collective_truth.cli import evidence as compare
-from collective_truth.cli import evidence as figures
-from collective_truth.cli import evidence as inspect
-from collective_truth.cli import narrow, run, upstream
-from collective_truth.cli import run as selftest
+from collective_truth.cli import evidence, narrow, run, upstream
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
@@ -19,12 +14,12 @@ COMMANDS = (
     narrow.doctor,
     narrow.replay,
     narrow.shrink,
-    selftest.selftest,
-    inspect.inspect,
-    figures.figures,
-    bundle.bundle,
-    compare.env,
-    compare.diff,
+    run.selftest,
+    evidence.inspect,
+    evidence.figures,
+    evidence.bundle,
+    evidence.env,
+    evidence.diff,
 )
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

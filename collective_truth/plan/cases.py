@@ -14,7 +14,9 @@ SIDES = ("both", "in", "out", "odd_ranks")
 NO_CALL = "no_call"
 """A mode that prepares and checks memory with no collective in between."""
 VALUES = ("special", "nan_first", "nan_last", "full_range")
-GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None)}
+TWIN = "twin"
+"""A second communicator of all the ranks."""
+GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None), TWIN: slice(None)}
 MAX_COUNT = 2**40
 MAX_LAYOUT_COUNT = 2**20
 
@@ -77,7 +79,7 @@ class Case:
         row, dtype, size = self.row, DTYPES[self.dtype], len(self.members(world))
         if not 0 <= self.count <= MAX_COUNT or not 0 <= self.offset < 256:
             return f"the count must be from 0 to {MAX_COUNT}, and the offset from 0 to 255"
-        if size < 1 + (row.pairwise or row.form == "uneven") or (self.group and size == world):
+        if size < 1 + (row.pairwise or row.form == "uneven") or (self.group not in (None, TWIN) and size == world):
             return "it needs more ranks"
         if row.reduces != (self.op is not None) or row.rooted != (self.root is not None):
             return "reductions, and only they, take an op; rooted collectives, and only they, take a root"

@@ -49,8 +49,11 @@ class Route(ABC):
         """Why this route cannot make that case, which is then skipped. Every rank must say the same."""
         return None
 
-    def communicator(self, members: range) -> Any:
-        """What calls among these ranks will carry. Every process is asked once for each group, member or not."""
+    def communicator(self, members: range | None) -> Any:
+        """What calls will carry: a new communicator of these ranks, or for None the one that it started with.
+
+        Every process is asked once for each, member or not.
+        """
         return None
 
     @abstractmethod

@@ -37,8 +37,8 @@ class TorchRoute(Route):
                 )
         self._group = dist.group.WORLD if group is None else group
 
-    def communicator(self, members: range) -> Any:
-        return self._group if len(members) == self.opening.world else dist.new_group(list(members), PATIENCE)
+    def communicator(self, members: range | None) -> Any:
+        return self._group if members is None else dist.new_group(list(members), PATIENCE)
 
     def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> Any:
         options = {"group": calls[0].communicator}

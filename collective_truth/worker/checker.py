@@ -76,7 +76,7 @@ class Checker:
             members = members_of(name, len(self.world))
             ranks = [self.world[at] for at in members]
             held = [each for each in self.held if each.rank in ranks]
-            self._groups[name] = Group(self.route.communicator(members), ranks, held)
+            self._groups[name] = Group(self.route.communicator(members if name else None), ranks, held)
         return self._groups[name]
 
     def run(self, case: Case) -> list[Outcome]:
