@@ -113,7 +113,8 @@ class Accelerated:
             counts, nonce = self._start_check(memory, large, skip)
             # The host reads its own share while the kernel runs.
             with aside():
-                samples = [[self._fetch(memory, _blocks(region, at, 1)) for at in _sampled(region)] for region in large]
+                shares = [(region, range(skip) or _sampled(region)) for region in large]
+                samples = [[self._fetch(memory, _blocks(region, at, 1)) for at in share] for region, share in shares]
                 staged = [self._fetch(memory, window) for window in windows(small)]
             seen = [[d for window, content in sampled for d in window.differences(content)] for sampled in samples]
             for window, content in staged:

@@ -9,6 +9,7 @@ from collective_truth import load
 from collective_truth.analysis.known_bugs import known_bug
 from collective_truth.analysis.result import ArmResult, Finding, Trial
 from collective_truth.analysis.summaries import bug_for
+from collective_truth.records.run import Node
 
 MACHINE = (str(ROOT / "tests" / "machine_6565.py"),)
 
@@ -33,8 +34,10 @@ def test_every_finding_on_the_machine_of_6565_links_to_it(sweep, nproc):
     everything = trial.findings
     for call in ("all_gather.list", "all_gather.single", "reduce_scatter.list", "reduce_scatter.single"):
         trial.findings = [finding for finding in everything if finding.case.startswith(call)]
+        result.arms[0].zeroed_ring_order = None
         assert {number(bug_for(result, finding)) for finding in trial.findings} == {"6565"}
     trial.findings = [*everything, replace(everything[0], case="all_reduce/float32/n=33/op=sum")]
+    result.arms[0].zeroed_ring_order = None
     assert bug_for(result, everything[0]) is None
 
 
@@ -43,6 +46,7 @@ def test_of_all_the_planted_faults_only_slot_collapse_looks_like_6565(name):
     result = load(ROOT / "logs" / name)
     for trial in result.trials:  # so that a wrong all_reduce does not settle it
         trial.findings = [finding for finding in trial.findings if finding.collective != "all_reduce"]
+        result.arms[0].zeroed_ring_order = None
     linked = {result.plan.arm(f.arm).inject[0].partition("@")[0] for f in result.findings if known_bug(result, f)}
     assert linked == {"slot-collapse"}
     assert not any(bug_for(result, finding) for finding in result.findings)
@@ -75,7 +79,7 @@ def test_a_link_needs_its_backend_its_ranks_and_its_gpu():
             recorded,
             plan=replace(recorded.plan, backend="rccl", nproc=nproc),
             arms=[ArmResult(recorded.arms[0].arm, 1, [Trial(tail.arm, 0, findings=findings)])],
-            nodes=[{"ranks": [0, 1], "fingerprint": {"device.0.architecture": architecture}}],
+            nodes=[Node("a", [0, 1], [], {"device.0.architecture": architecture})],
         )
         return {link for _, link in links(result)}
 

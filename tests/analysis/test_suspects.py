@@ -10,11 +10,12 @@ from collective_truth.analysis.verdict import load
 from collective_truth.conductor.choice import Stack, choose_stack
 from collective_truth.conductor.launchers import local_cluster
 from collective_truth.conductor.progress import Progress
-from collective_truth.conductor.session import bus_address
-from collective_truth.conductor.sweep import pair_rounds, stage_rounds, sweep
+from collective_truth.conductor.sweep import pair_rounds, stage_rounds
 from collective_truth.evidence.folder import JOURNAL, RANKS, Appender, claim, new_header, now, rank_file
 from collective_truth.plan.request import Request
+from collective_truth.records.run import Began, End, Found, Node, Opened, Software, Start, Tally
 from collective_truth.records.spans import to_spans
+from collective_truth.records.trial import Probed
 from collective_truth.report.formats import FORMATS
 
 GATHER, SUM = "all_gather.list/float32/n=64", "all_reduce/int32/n=64/op=sum"
@@ -31,7 +32,7 @@ def among_eight(tmp_path_factory):
 
         def run(fault, case):
             plan = Request(repeats=1, cases=(case,), inject=(fault,)).resolve("gloo", "cpu", 8)
-            return sweep(cluster, stack, plan, tmp_path_factory.mktemp("run"), Progress())
+            return Sweep(cluster, stack, plan, Progress()).run(tmp_path_factory.mktemp("run"))
 
         yield run
 
@@ -49,7 +50,7 @@ def test_among_eight_real_ranks(among_eight, fault, case, culprit):
     result = among_eight(fault, case)
     assert (result.verdict, result.doubts) == ("corrupt", [])
     assert (named(result), result.suspects.confirmed) == ([culprit], True)
-    assert result.suspects.hosts == [result.nodes[0]["name"]]
+    assert result.suspects.hosts == [result.nodes[0].name]
     assert ("by sender (rows) and receiver (columns)" in FORMATS["text"]([result])) == (case == GATHER)
 
 
@@ -96,14 +97,13 @@ def write_launches(folder, name, role, groups, fault):
         total = sum(map(bool, sources.values()))
         for rank, wrong in sources.items():
             with closing(Appender(rank_file(folder, RANKS, rank, "jsonl"))) as file:
-                start = {"role": role, "arm": "default", "trial": 0, "attempt": 0, "members": to_spans(group)}
-                file.record("start", launch=launch, **start)
+                file.record(Start(launch, role, "default", 0, 0, to_spans(group)))
                 if wrong:
-                    file.record("finding", launch=launch, case=GATHER, kinds=["zeroed"], summary="", sources=wrong)
-                file.record("software", launch=launch)
-                file.record("verdict", launch=launch, sent=int(bool(wrong)), total=total, nonces_agree=True)
-                cases = {"pass": [], "wrong" if wrong else "pass": [[0, 1]]}
-                file.record("end", launch=launch, outcome="finished", **cases, bytes=256, seconds=1, logs={})
+                    file.record(Found(launch=launch, case=GATHER, kinds=("zeroed",), summary="", sources=tuple(wrong)))
+                file.record(Software(launch))
+                file.record(Tally(launch=launch, sent=int(bool(wrong)), total=total, nonces_agree=True))
+                cases = {"passed": [], "wrong" if wrong else "passed": [(0, 1)]}
+                file.record(End(launch=launch, outcome="finished", **cases, bytes=256, seconds=1, logs={}))
 
 
 def synthetic_run(folder, fault, nodes=64, staged=True):
@@ -121,10 +121,10 @@ def synthetic_run(folder, fault, nodes=64, staged=True):
         for number in range(nodes)
     ]
     with closing(Appender(folder / JOURNAL)) as journal:
-        journal.record("session", session=0, time=now(), shared_device=False, nodes=described)
+        journal.record(Began(0, now(), False, [Node(**node) for node in described]))
     for rank in range(world):
         with closing(Appender(rank_file(folder, RANKS, rank, "jsonl"))) as file:
-            file.record("opened", run=header["run"], rank=rank, session=0, variables={})
+            file.record(Opened(header.run, rank, 0, {}))
     write_launches(folder, "trial", "trial", [range(world)], fault)
     for number, groups in enumerate(stage_rounds(load(folder)) if staged else ()):
         write_launches(folder, number, "stage", groups, fault)
@@ -153,12 +153,10 @@ def test_among_512_ranks(tmp_path, fault, culprit, words):
 
 
 def test_with_one_visible_gpu_for_each_task_the_bus_address_names_it(cluster):
-    stack = Stack(
-        "nccl", "cuda", [{"identities": [identity]} for identity in ("a/0/59/0", "b/0/175/0", "c/None/None/None")]
-    )
-    buses = [bus_address(stack, cluster, rank) for rank in range(3)]
-    assert buses == ["0000:3b:00", "0000:af:00", ""]
-    node = {"name": "node00", "ranks": [0, 1, 2], "devices": [0, 0, 0], "buses": buses}
+    answers = [Probed("cuda", [0], [identity], {}, []) for identity in ("a/0/59/0", "b/0/175/0", "c/None/None/None")]
+    (node,) = Stack("nccl", "cuda", answers).nodes(cluster, 3)
+    assert node.buses == ["0000:3b:00", "0000:af:00", ""]
+    node.name = "node00"
     findings = [Finding("default", 0, rank, GATHER, ("zeroed",), "", sources=(1,)) for rank in (0, 2)]
     (suspect,) = find_suspects(findings, [], [node], 3).named
     assert suspect.description == "sender rank 1 (node00, device 0 at PCI 0000:af:00)"

@@ -158,7 +158,7 @@ def test_a_preload_is_hashed_whatever_its_name(sweep, tmp_path):
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "mine.so"], input=b"int x;", check=True)
     arms = (Arm("a", 1, {"LD_PRELOAD": "mine.so", "LD_LIBRARY_PATH": str(tmp_path)}),)
     result = sweep(cases=(GATHER,), arms=arms)
-    hashes = [digest for path, digest in result.trials[0].software[0]["libraries"].items() if "mine.so" in path]
+    hashes = [digest for path, digest in result.trials[0].software[0].libraries.items() if "mine.so" in path]
     assert result.verdict == "clean" and list(map(len, hashes)) == [64]
 
 

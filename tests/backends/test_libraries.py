@@ -23,6 +23,9 @@ from collective_truth.plan.cases import PLAIN_GATHER
 from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
+from collective_truth.records.messages import Hello, Place
+from collective_truth.routes import Opening
+from collective_truth.routes.torch import TorchRoute
 from collective_truth.upstream.mapping import DeviceMapping, map_start
 
 NCCL, RCCL, FLAGCX = (BACKENDS[name] for name in ("nccl", "rccl", "flagcx"))
@@ -126,7 +129,7 @@ def rocm(monkeypatch):
         options = SimpleNamespace(Options=lambda: SimpleNamespace(lazy_init=False))
         monkeypatch.setattr(dist, "ProcessGroupNCCL", options, raising=False)
 
-        def init_process_group(backend, device_id=None, pg_options=None):
+        def init_process_group(backend, device_id=None, pg_options=None, **place):
             index = int(os.environ["LOCAL_RANK"]) if device_id is None else device_id.index
             started.append((index, bool(pg_options and pg_options.lazy_init)))
 
@@ -140,34 +143,34 @@ def rocm(monkeypatch):
 
 def test_an_integrated_gpu_beside_cards_is_no_rank_and_the_fingerprint_says_so(rocm):
     rocm(card(), card(is_integrated=1), card(), card(is_integrated=1))
-    found = probe(RCCL)
-    assert [key for key in found["fingerprint"] if "left_out" in key] == ["device.1.left_out", "device.3.left_out"]
+    found = probe(RCCL, [])
+    assert [key for key in found.fingerprint if "left_out" in key] == ["device.1.left_out", "device.3.left_out"]
     for reverse, indexes in ((False, [0, 2, 0]), (True, [2, 0, 2])):
         assert [Device.select("cuda", rank, reverse).torch_device.index for rank in range(3)] == indexes
-    members = [SimpleNamespace(node_name="a", hello={"local_rank": rank, "host": "a"}) for rank in range(2)]
+    members = [SimpleNamespace(node_name="a", hello=Hello("", Place(rank, 2, rank, 2, 0), "a")) for rank in range(2)]
     stack, cluster = Stack("rccl", "cuda", [found, found]), SimpleNamespace(members=members)
-    assert stack.nodes(cluster, 2)[0]["devices"] == [0, 2]
+    assert stack.nodes(cluster, 2)[0].devices == [0, 2]
     assert stack.sharers(cluster, 2) == [1, 1]
 
 
 def test_integrated_gpus_that_are_the_only_kind_are_tested(rocm):
     rocm(card(is_integrated=1), card(is_integrated=1))
     assert Device.select("cuda", 1).torch_device.index == 1
-    assert probe(RCCL)["indexes"] == [0, 1]
+    assert probe(RCCL, []).indexes == [0, 1]
 
 
 def test_devices_are_told_apart_without_a_uuid(rocm):
     rocm(card())
-    assert probe(RCCL)["identities"] == [""]  # or tasks that each see one card would seem to share it
+    assert probe(RCCL, []).identities == [""]  # or tasks that each see one card would seem to share it
     rocm(*[card(uuid="ab", pci_domain_id=0, pci_bus_id=3, pci_device_id=0)] * 2)
-    assert len(set(probe(RCCL)["identities"])) == 2
+    assert len(set(probe(RCCL, []).identities)) == 2
 
 
 @pytest.mark.parametrize("init", ["eager", "lazy"])
 def test_a_trial_a_script_and_a_reproducer_start_on_the_same_device(rocm, init):
     started, lazy = rocm(card(), card(), card(is_integrated=1)), init == "lazy"
     device = Device.select("cuda", 0, reverse=True)
-    device.start_group("nccl", lazy)
+    TorchRoute(Opening(RCCL, None, 2, [0], [device], lazy))
     assert os.environ["LOCAL_RANK"] == "0"
     arm = Arm("a", 1, init=init, device_order="reversed")
     exec(standalone_script(Setup(PLAIN_GATHER, 2, ()), RCCL, arm, (), False).partition("\nassert")[0], {})

@@ -191,5 +191,5 @@ def test_one_huge_line_is_read_in_linear_time(unit):
 
 
 def test_readers_import_nothing_heavy():
-    code = "import sys, collective_truth.report.inspection; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
+    code = "import sys, collective_truth.inspect.verdict; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).strip() == "set()"

@@ -62,7 +62,7 @@ def project(tmp_path, capsys, clean_run, corrupt_run):
         ("clean hang", "0"),
         ("clean cases", "24"),
         ("clean cases-checked arm=two", "48"),
-        ("clean bound", "53%"),
+        ("clean bound", "78%"),
         ("clean bound arm=two", "78%"),
         ("clean library", "Gloo"),
         ("clean hardware", "CPU"),

@@ -11,7 +11,7 @@ from runs import TINY, Background, contents, finished_trials, free_port, records
 
 from collective_truth.analysis.verdict import load
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import join
+from collective_truth.evidence.folder import join, new_header
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -84,7 +84,7 @@ def test_ranks_that_disagree_are_refused(what, tmp_path, marked):
 def test_a_node_that_is_replaced_leaves_its_wrong_result_with_rank_0(tmp_path, marked):
     """Rank 1 gets wrong data and then hangs, so the finding is in a trial that is still under way."""
     port, home, lost = free_port(), tmp_path / "a", tmp_path / "b"
-    words = ["--case", "all_reduce/float32/n=64/op=sum", "--repeats", 1, "--timeout", 200]
+    words = ["--case", "all_reduce/float32/n=64/op=sum", "--repeats", 1, "--timeout", 200, "--seed", 0]
     words += ["--inject", "bitflip@1:only=all_gather", "--inject", "hang@1:only=all_reduce"]
     ranks = [by_hand(rank, port, *words, "--out", out, env=marked.env) for rank, out in enumerate((home, lost))]
     ranks[1].wait_for(lambda: len(records(lost, 1, "fired")) == 2)
@@ -123,7 +123,7 @@ def test_a_node_never_writes_into_a_folder_that_holds_something_else(tmp_path, c
     for folder in (tmp_path / "notes", copy_of(clean_run)):
         before = contents(folder)
         with pytest.raises(UsageError, match="never overwritten"):
-            join(folder, {"run": "another"})
+            join(folder, new_header(load(clean_run).plan))
         assert contents(folder) == before
 
 
@@ -168,7 +168,7 @@ def test_a_link_that_is_cut_is_named(namespaces, tmp_path, marked):
 
     assert first.code and second.code
     result = load(*folders)
-    link = " <-> ".join(node["name"] for node in result.nodes)
+    link = " <-> ".join(node.name for node in result.nodes)
     assert first.out.startswith("INCONCLUSIVE") and f"the link {link}" in first.out, first.err
     assert (result.verdict, result.arms[0].counts["pass"]) == ("inconclusive", 1)
     assert finished_trials(folders[0], 1) == [("sound", 0)]

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from conftest import command
 
-from collective_truth.analysis.verdict import load
+from collective_truth import load
 from collective_truth.cli.evidence import bundle
 from collective_truth.conductor.progress import Progress
 from collective_truth.errors import UsageError
@@ -75,7 +75,7 @@ def test_names_are_replaced_alike_in_the_plan_the_records_and_the_logs(sweep, pa
 def test_a_host_named_like_a_word_of_the_records_changes_only_itself(corrupt_run, copy_of, packed, host):
     rename_host(folder := copy_of(corrupt_run), host)
     before, after = load(folder), load(packed(folder))
-    assert after.nodes[0]["name"] == "host-1"
+    assert after.nodes[0].name == "host-1"
     assert after.fingerprint == {**before.fingerprint, "host.name": "host-1"}
     assert (after.plan, after.findings, after.variables) == (before.plan, before.findings, before.variables)
 
@@ -162,7 +162,7 @@ def test_a_scripts_run_is_bundled_without_the_script(packed, tmp_path):
     files = contents(path := packed(result.path))
     assert "script.py" not in files
     assert "ALL CORRECT at <ipv4-1>" in files["ranks/0000.log"]
-    assert (load(path).verdict, load(path).header["script"]) == ("clean", result.header["script"])
+    assert (load(path).verdict, load(path).header.script) == ("clean", result.header.script)
 
 
 def zipped(path, members, method=zipfile.ZIP_DEFLATED):

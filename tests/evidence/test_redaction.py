@@ -8,6 +8,16 @@ import pytest
 from collective_truth.backends.nccl_log import read_nccl_log
 from collective_truth.evidence.bundle import Redactor
 from collective_truth.evidence.names import Names
+from collective_truth.evidence.sources import Folder
+
+
+def redact(folder, log, nodes):
+    (folder / "ranks").mkdir()
+    (folder / "ranks/0000.log").write_bytes(log)
+    (folder / "plan.json").write_text("{}")
+    (folder / "run.jsonl").write_text(json.dumps({"nodes": nodes}))
+    sources = [Folder(folder)]
+    return b"".join(Redactor(sources).file("ranks/0000.log", sources))
 
 
 def names():
@@ -58,7 +68,7 @@ def test_is_kept(text):
 
 
 @pytest.mark.parametrize("host", ["vm", "ai", "gloo", "pass", "Socket", "coll", "via", "NCCL", "4", "n1.corp.example"])
-def test_a_log_reads_the_same_whatever_its_host_is_called(host):
+def test_a_log_reads_the_same_whatever_its_host_is_called(tmp_path, host):
     messages = [
         "Bootstrap: Using eth0:10.1.2.3<0>",
         "NCCL version 2.28.9+cuda13.0",
@@ -67,13 +77,12 @@ def test_a_log_reads_the_same_whatever_its_host_is_called(host):
         "AllGather: 4 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}",
     ]
     log = "".join(f"{host.partition('.')[0]}:71:71 [0] NCCL INFO {message}\n" for message in messages)
-    files = [("run.jsonl", json.dumps({"nodes": [{"name": host}]}).encode()), ("ranks/0000.log", log.encode())]
-    redacted = Redactor(files).file(*files[1]).decode()
+    redacted = redact(tmp_path, log.encode(), [{"name": host}]).decode()
     assert read_nccl_log(redacted) == read_nccl_log(log)
     assert re.findall(r"(?m)^(.*?):71:71", redacted) == ["host-1"] * len(messages)
 
 
-def test_a_host_seen_only_in_a_log_is_replaced_and_odd_bytes_are_kept():
+def test_a_host_seen_only_in_a_log_is_replaced_and_odd_bytes_are_kept(tmp_path):
     log = b"zeus7:1:1 [0] NCCL WARN \xff zeus7 lost ip-10-0-0-9\n"
-    redacted = Redactor([("ranks/0000.log", log)]).file("ranks/0000.log", log)
+    redacted = redact(tmp_path, log, [])
     assert re.fullmatch(rb"(host-\d):1:1 \[0\] NCCL WARN \xff \1 lost host-\d\n", redacted)

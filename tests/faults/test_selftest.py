@@ -11,7 +11,7 @@ from collective_truth.plan.request import CASES, fault_arms
 
 PLANTABLE = [fault for fault in FAULTS if fault != "avg-as-sum" or gloo_history.HAS_AVG]
 NO_COMPARISON = """
-from collective_truth.worker import transfer
+from collective_truth.memory import transfer
 real = transfer.differences_in
 transfer.differences_in = lambda region, *rest: () if region.role == {role!r} else real(region, *rest)
 """

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import gloo_history
 import pytest
-from collective_truth.narrow.consent import risks
 from conftest import command
 
 from collective_truth import load
 from collective_truth.backends import GLOO
+from collective_truth.conductor.resume import risks
 from collective_truth.narrow.lab import Setup
 from collective_truth.narrow.shrink import fewest
 from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
@@ -144,7 +144,7 @@ def test_a_standalone_script_gives_no_false_alarm_on_any_collective(tmp_path):
     cases = [case for case in cases if (case.dtype, case.op) != ("uint8", "avg")]
     script = standalone_script(Setup(cases[0], 3, (), tuple(cases)), GLOO, Arm("a", 1), (), False)
     (tmp_path / "s.py").write_text(script)
-    ran = run_script(tmp_path / "s.py", 3, 120)
+    ran = run_script(tmp_path / "s.py", Setup(cases[0], 3, ()), 120)
     assert ran.outcome == "pass", ran.output
 
 

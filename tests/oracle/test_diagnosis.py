@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec import json
 
 from collective_truth.oracle import comparison
 from collective_truth.oracle.blueprint import Blueprint
@@ -34,7 +35,7 @@ class Scene:
     def finding(self):
         view, regions = memoryview(self.memory), self.blueprint.regions
         found = (d for r in regions for d in differences_in(r, view[r.offset : r.offset + r.after.nbytes]))
-        return examine(self.blueprint, found, Context(range(self.truth.world)))
+        return json.decode(json.encode(examine(self.blueprint, found, Context(range(self.truth.world)))))
 
 
 def test_a_right_result_has_no_finding():

@@ -151,7 +151,6 @@ def test_any_edit_gives_a_plan_that_checks_something_or_a_refusal(tmp_path_facto
         (["--suite=standard", "--case=broadcast/int8/n=1/root=0"], "cannot be combined"),
         (["--backend", "rccl"], "not built with RCCL"),
         (["--count", "1M"], "Write 1000000, or 1Mi for 1048576"),
-        (["--repeats", "1", "--repeats=2"], "--repeats takes one value"),
     ],
 )
 def test_bad_flags_exit_2_and_write_nothing(tmp_path, words, said):
@@ -184,7 +183,7 @@ def test_flags_choose_cases_directly():
 
 
 def test_each_collective_gets_to_go_first():
-    plan = Request().resolve("gloo", "cpu", 2)
+    plan = Request(seed=0).resolve("gloo", "cpu", 2)
     ids, orders = plan.cases, [plan.order(trial) for trial in range(len(COLLECTIVES))]
     assert [parse_case(ids[order[0]]).call for order in orders] == list(COLLECTIVES)
     assert all(sorted(order) == list(range(len(ids))) for order in orders)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from collective_truth.upstream.signatures import CALLED_BY, NEWER_NAMES
 from conftest import command
 
 from collective_truth import UsageError, run
+from collective_truth.plan.collectives import CALLED_BY, NEWER_NAMES
 from collective_truth.plan.files import load_request
 from collective_truth.plan.request import Request, parse_arm
 from collective_truth.plan.suites import SUITES, suite_cases

@@ -7,11 +7,13 @@ from dataclasses import replace
 import matplotlib
 import pytest
 from conftest import command
+from msgspec import structs
 from PIL import Image
 
 from collective_truth.analysis.result import Suspects, Trial
 from collective_truth.analysis.verdict import load
 from collective_truth.plan.model import Arm
+from collective_truth.records.run import Node, Pin
 from collective_truth.report.figures import DATA_KEY, inline_figures, render
 from collective_truth.report.figures.plots import all_plots, plot_of
 
@@ -21,7 +23,8 @@ def as_script(run):
     arms = [
         replace(arm, trials=[Trial(t.arm, t.number, "pass", firings=t.firings) for t in arm.trials]) for arm in run.arms
     ]
-    return replace(run, arms=arms, controls=[], header={**run.header, "script": {"name": "theirs", "sees": "rank 0"}})
+    script = replace(Pin.of("theirs", b""), sees="rank 0")
+    return replace(run, arms=arms, controls=[], header=structs.replace(run.header, script=script))
 
 
 def embedded(png):
@@ -101,7 +104,7 @@ def test_missing_trials_are_not_drawn_as_passes(clean_run):
 def test_two_machines_show_what_differs_and_what_is_unknown(clean_run):
     run = load(clean_run)
     facts = {**run.fingerprint, "os.kernel": "5.4", "host.name": "other", "nic.firmware": "7"}
-    plot = plot_of("machines", [run, replace(run, nodes=[{"fingerprint": facts}])])
+    plot = plot_of("machines", [run, replace(run, nodes=[Node("other", [0], [], facts)])])
     _, differs, unknown, _ = plot.data["groups"]
     assert differs["rows"] == [["os.kernel", run.fingerprint["os.kernel"], "5.4"]]
     assert [row[0] for row in unknown["rows"]] == ["nic.firmware"]

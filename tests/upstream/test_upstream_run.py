@@ -4,9 +4,6 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import closing
-from dataclasses import replace
-from types import SimpleNamespace
 
 import gloo_history
 import pytest
@@ -15,7 +12,6 @@ from conftest import COMMAND, command, wait_until
 from collective_truth.analysis.verdict import load
 from collective_truth.conductor.progress import Progress
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import Appender
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
 from collective_truth.report.formats import FORMATS
@@ -95,7 +91,7 @@ def test_an_arms_variables_reach_the_library(ran):
 def test_a_hang_leaves_every_ranks_stack(ran):
     (hang,) = ran.breaks
     assert hang.origin == (1,)
-    assert ['script.py", line 12' in hang.ranks[rank]["stack"] for rank in (0, 1)] == [True, True]
+    assert ['script.py", line 12' in hang.ranks[rank].stack for rank in (0, 1)] == [True, True]
 
 
 def test_reports_call_it_the_scripts_claim(ran):
@@ -153,13 +149,10 @@ def test_the_audit_sets_the_script_beside_ours(ran, sweep):
         run_audit(identify("mine", CHECKER), Request(), None, ours.path, Progress())
 
 
-def test_arms_take_turns_and_a_hopeless_one_is_cut_short(ran, tmp_path):
-    turns = []
-    trials = SimpleNamespace(run=lambda launch, arm, number: turns.append(arm.name) or arm.name)
-    with closing(Appender(tmp_path / "run.jsonl")) as journal:
-        runner._sweep(replace(ran.plan, arms=(Arm("error", 5), Arm("wrong", 5))), trials, journal, Progress())
-    assert turns == ["error", "wrong"] * 3 + ["wrong"] * 2
-    assert json.loads((tmp_path / "run.jsonl").read_text().splitlines()[0])["arm"] == "error"
+def test_an_arm_in_which_the_script_never_makes_a_claim_is_cut_short(tmp_path):
+    script = identify("mute", b"pass")
+    result = runner.run_script(script, Request(backends=("gloo",), nproc=1, repeats=5), tmp_path / "run", Progress())
+    assert (result.arms[0].ran, result.arms[0].cut) == (3, "its first 3 trials all hung or ended without a claim")
 
 
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGINT, 3), (signal.SIGKILL, -9)])
