@@ -10,7 +10,7 @@ from collective_truth.analysis.verdict import load
 from collective_truth.conductor.choice import Stack, choose_stack
 from collective_truth.conductor.launchers import local_cluster
 from collective_truth.conductor.progress import Progress
-from collective_truth.conductor.sweep import pair_rounds, stage_rounds
+from collective_truth.conductor.sweep import Sweep, pair_rounds, stage_rounds
 from collective_truth.evidence.folder import JOURNAL, RANKS, Appender, claim, new_header, now, rank_file
 from collective_truth.plan.request import Request
 from collective_truth.records.run import Began, End, Found, Node, Opened, Software, Start, Tally
