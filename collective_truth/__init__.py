@@ -8,7 +8,7 @@ from collective_truth.version import __version__
 
 if TYPE_CHECKING:
     from collective_truth.analysis.result import Finding
-    from collective_truth.api import Check, CorruptionError, InconclusiveError, Result, load, run
+    from collective_truth.api import Check, CorruptionError, InconclusiveError, Result, load, run, stress
     from collective_truth.preflight import check
     from collective_truth.worker.overrides import override
 
@@ -24,6 +24,7 @@ __all__ = [
     "load",
     "override",
     "run",
+    "stress",
 ]
 
 # Imported on first use: reading a run must not import torch, and --help must import almost nothing.

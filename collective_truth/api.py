@@ -12,8 +12,8 @@ from collective_truth.conductor.job import Job
 from collective_truth.conductor.progress import Progress, for_terminal
 from collective_truth.errors import UsageError
 from collective_truth.plan.files import load_request
-from collective_truth.plan.model import Arm
-from collective_truth.plan.request import Request, check_arm_name
+from collective_truth.plan.model import Arm, Stress
+from collective_truth.plan.request import Request, check_arm_name, parse_calls, parse_seconds
 from collective_truth.plan.spelling import check_variable, collective_names, dtype_names, parse_counts, texts
 from collective_truth.plan.suites import suite_name
 from collective_truth.report.data import frame, result_json
@@ -94,6 +94,7 @@ def run(
     resume: bool = False,
     trust: bool = False,
     progress: bool = False,
+    _stress: Stress | None = None,
 ) -> Result:
     """What `collective-truth run` does, in processes of its own. Bad input raises UsageError; no verdict raises."""
     for name, switch in (("unsafe", unsafe), ("resume", resume), ("trust", trust)):
@@ -118,10 +119,29 @@ def run(
         duration=duration,
         seed=seed,
         unsafe=unsafe or None,
+        stress=_stress,
     )
     request = load_request(None if plan is None else str(plan), flags)
     shown = for_terminal() if progress else Progress()
     return _public(Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here())
+
+
+def stress(
+    plan: str | Path | None = None,
+    *,
+    duration: float | None = None,
+    calls: int | None = None,
+    keep_going: bool = False,
+    **options: Any,
+) -> Result:
+    """What `collective-truth stress` does. The other options are those of `run`, but for `suite`."""
+    if "suite" in options:
+        raise UsageError("stress draws its own calls. Narrow them with collectives, dtypes, counts or cases")
+    if not isinstance(keep_going, bool):
+        raise UsageError(f"keep_going must be True or False, not {keep_going!r}")
+    seconds = parse_seconds(duration) if isinstance(duration, str) else duration
+    most = None if calls is None else parse_calls(str(calls).removesuffix(".0"))
+    return run(plan, _stress=Stress(seconds, most, keep_going=keep_going), **options)
 
 
 def _arm(name: str, env: Mapping[str, object]) -> Arm:

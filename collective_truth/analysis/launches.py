@@ -11,7 +11,7 @@ from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, RankLaunch
 from collective_truth.oracle.findings import KINDS
 from collective_truth.plan.cases import parse_case
-from collective_truth.records.run import End, Found, Start, Tally
+from collective_truth.records.run import End, Found, Start, Streamed, Tally
 from collective_truth.records.spans import Spans, from_mask, to_mask
 
 _ROLES = ("trial", "control", "stage")
@@ -70,13 +70,15 @@ class LaunchView:
             copy_broken = any("copy-broken" in found.kinds for found in part.findings)
             void = {self.cases[number] for number in from_mask(self._void(rank))}
             for found in self._found(part):
-                if found.case in void:
+                if found.case in void and not found.place:
                     discounted += 1
                     continue
                 kinds, case = _known_kinds(found.kinds, copy_broken), _readable(found.case)
                 summary = found.summary or KINDS[kinds[0]]
                 findings.append(
-                    Finding(arm, trial, rank, case, kinds, summary, found.wrong, found.sources, found.parts)
+                    Finding(
+                        arm, trial, rank, case, kinds, summary, found.wrong, found.sources, found.parts, found.place
+                    )
                 )
             peers_got_there = all(peer == rank or self.parts[peer].verdict for peer in self._failed)
             if peers_got_there and (mismatch := self._verdict_mismatch(part.verdict)):
@@ -108,11 +110,17 @@ class LaunchView:
     @property
     def says_wrong(self) -> bool:
         """Any one of a rank's records is enough, so that losing the others cannot hide a wrong result."""
+        if any(record.wrong for record in self.streamed):
+            return True
         if self.findings or self._failed:
             return bool(self.findings or self.wrong)
         return any(
             (part.end and part.end.wrong) or (part.verdict and part.verdict.sent) for part in self.parts.values()
         )
+
+    @property
+    def streamed(self) -> list[Streamed]:
+        return [part.streamed for part in self.parts.values() if part.streamed]
 
     @cached_property
     def firings(self) -> list[Firing]:
@@ -185,11 +193,12 @@ def _readable(case: str) -> str:
 
 
 def _hung_first(ends: dict[int, End]) -> list[int]:
-    """Ranks that wait for another do so inside torch. One that is stuck elsewhere is what they wait for."""
+    """Ranks that wait for another do so inside torch, or at the store. They wait for one that is elsewhere."""
 
     def waits_in_torch(end: End) -> bool:
         current_thread = end.stack.rpartition("(most recent call first):")[2]
-        return "/torch/" in current_thread.strip().partition("\n")[0]
+        innermost = current_thread.strip().partition("\n")[0]
+        return "/torch/" in innermost or "/agreement.py" in innermost
 
     return [rank for rank, end in ends.items() if not waits_in_torch(end)] or list(ends)
 

@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
-from operator import or_
+from operator import add, or_
 from pathlib import Path
+from typing import Any
 
 from collective_truth.backends.base import Observed
 from collective_truth.oracle.findings import Part
 from collective_truth.plan.model import Arm, Plan
-from collective_truth.records.run import End, Header, Node, Software
+from collective_truth.records.run import End, Header, InProgram, Node, Software, Streamed
 
 
 def _log_choose(total: int, chosen: int) -> float:
@@ -61,6 +63,8 @@ class Finding:
     """The ranks whose slots are wrong."""
     parts: tuple[Part, ...] = ()
     """Each damaged slot, input or guard zone: its ranges, samples and kinds. Only some findings of a sort keep them."""
+    place: InProgram | None = None
+    """Where it was a call of a stress program."""
 
     @property
     def kind(self) -> str:
@@ -96,6 +100,47 @@ class Firing:
     case: str
 
 
+@dataclass(frozen=True)
+class StressTotals:
+    """Of stress programs. Each call counts once, and not once for each rank."""
+
+    calls: int = 0
+    refused: int = 0
+    programs: int = 0
+    seconds: float = 0
+    wrong: int = 0
+    """Findings: one rank's wrong result in one call."""
+    planted: int = 0
+    caught: int = 0
+    bytes: int = 0
+    largest: int = 0
+    deepest: int = 0
+    covered: Counter[str] = field(default_factory=Counter)
+
+    @staticmethod
+    def of_ranks(records: Sequence[Streamed], first_program: int) -> "StressTotals":
+        fewest = min(records, key=lambda record: record.calls)  # a rank does not hear of refusals outside its groups
+        summed: dict[str, Any] = {name: sum(getattr(record, name) for record in records) for name in _SUMMED}
+        alike = {name: getattr(fewest, name) for name in ("calls", "refused", "seconds", "largest", "deepest")}
+        return StressTotals(**summed | alike, programs=fewest.programs - first_program, covered=Counter(fewest.covered))
+
+    def __add__(self, other: "StressTotals") -> "StressTotals":
+        ways = {"largest": max, "deepest": max}
+        return StressTotals(**{k: ways.get(k, add)(mine, getattr(other, k)) for k, mine in vars(self).items()})
+
+    @property
+    def rate(self) -> float:
+        return self.calls / self.seconds if self.seconds else 0
+
+    @property
+    def bound(self) -> float | None:
+        """The 95% upper bound on the share of calls that go wrong, where none did."""
+        return -math.expm1(math.log(0.05) / self.calls) if self.calls and not self.wrong else None
+
+
+_SUMMED = ("wrong", "planted", "caught", "bytes")
+
+
 @dataclass
 class Trial:
     arm: str
@@ -121,6 +166,9 @@ class Trial:
     software: list[Software] = field(default_factory=list)
     discounted: int = 0
     """Wrong outputs of calls in which a peer failed."""
+    stress: StressTotals = field(default_factory=StressTotals)
+    streamed: Streamed | None = None
+    """One rank's record, which says what the programs were drawn from."""
 
     @property
     def kernel_used(self) -> bool:
@@ -154,6 +202,10 @@ class ArmResult:
     def checked(self) -> int:
         """The cases that any of its trials checked."""
         return reduce(or_, (trial.passed | trial.wrong for trial in self.trials), 0)
+
+    @cached_property
+    def stress(self) -> StressTotals:
+        return sum((trial.stress for trial in self.trials if trial.streamed), StressTotals())
 
     @property
     def ran(self) -> int:
@@ -255,9 +307,29 @@ class Result:
     def cases_checked(self) -> int:
         return sum((trial.passed | trial.wrong).bit_count() for trial in self.trials)
 
+    @cached_property
+    def stress(self) -> StressTotals:
+        return sum((arm.stress for arm in self.arms), StressTotals())
+
+    @property
+    def calls(self) -> int:
+        """That were checked. A case counts as one."""
+        return self.cases_checked + self.stress.calls
+
+    @property
+    def call_bound(self) -> float | None:
+        """The weakest of the arms' bounds on the calls of stress programs."""
+        bounds = [arm.stress.bound for arm in self.arms if arm.arm.stress]
+        return None if None in bounds else max(filter(None, bounds), default=None)
+
+    @property
+    def findings_total(self) -> int:
+        """With those of stress programs that have no record of their own."""
+        return len(self.findings) + max(0, self.stress.wrong - sum(1 for f in self.findings if f.place))
+
     @property
     def bytes_checked(self) -> int:
-        return sum(trial.nbytes for trial in self.trials)
+        return sum(trial.nbytes for trial in self.trials) + self.stress.bytes
 
     @property
     def mapped(self) -> list[str]:

@@ -64,7 +64,8 @@ def selftest_failures(result: Result) -> list[str]:
     failures = [
         f"{row.fault}@{row.rank} was not caught and named" for row in rows if not row.ok and row.fault not in excused
     ]
-    if planned != {(fault, rank) for fault in FAULTS for rank in range(result.plan.nproc)}:
+    owed = [name for name, fault in FAULTS.items() if result.header.format > 1 or not fault.needs_sequence]
+    if planned != {(fault, rank) for fault in owed for rank in range(result.plan.nproc)}:
         failures.append("not every fault was planted on every rank")
     undamaged = [arm for arm in result.arms if not arm.arm.inject]
     if not undamaged or any(arm.counts["pass"] != arm.planned for arm in undamaged):

@@ -32,7 +32,9 @@ def group_findings(result: Result) -> list[FindingGroup]:
     groups: dict[object, list[Finding]] = defaultdict(list)
     for finding in result.findings:
         case = parse_case(finding.case) if finding.collective else None
-        groups[case and (case.call, case.layout, case.mode, case.values), finding.kind].append(finding)
+        groups[case and (case.call, case.layout, case.mode, case.values), finding.kind, not finding.place].append(
+            finding
+        )
     smallest = sorted(
         ((min(group, key=size_of), group) for group in groups.values()), key=lambda pair: size_of(pair[0])
     )
@@ -122,6 +124,7 @@ def conclusions(result: Result) -> dict[str, object]:
             for arm in result.arms
         ],
         "hangs and errors": [(b.trial, b.outcome, b.phase, b.case, b.origin) for b in result.breaks],
+        "stress": [arm.stress for arm in result.arms],
         "controls": result.controls,
         "suspects": [(suspect.sender, suspect.receiver) for suspect in result.suspects.named],
         "cases": case_outcomes(result),

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from collective_truth.analysis.launches import LaunchView
-from collective_truth.analysis.result import Break, Control, Finding, Trial
+from collective_truth.analysis.result import Break, Control, Finding, StressTotals, Trial
 from collective_truth.backends import Backend
 from collective_truth.backends.base import Observed
 from collective_truth.errors import UsageError
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.dtypes import DTYPES
 from collective_truth.plan.faults import parse_injection
-from collective_truth.plan.model import Plan
+from collective_truth.plan.model import Plan, Stress
 from collective_truth.records.run import Software
 from collective_truth.records.spans import from_mask
 
@@ -42,13 +42,34 @@ def judge_trial(plan: Plan, arm: str, number: int, launches: Sequence[LaunchView
     if whole:
         _add(trial, whole[0])
     trial.passed &= ~trial.wrong
+    if stress := next((each.stress_in(number) for each in plan.arms if each.name == arm), None):
+        _add_stress(trial, stress, launches, whole[:1], problems)
     if any(launch.says_wrong for launch in launches):
         trial.outcome = "wrong"
     elif trial.breaks:
         trial.outcome = "hang" if any(broken.outcome == "hang" for broken in trial.breaks) else "error"
     elif whole:
-        trial.outcome = "pass" if trial.nbytes > 0 and trial.passed else "empty"
+        trial.outcome = "pass" if trial.nbytes + trial.stress.bytes > 0 and trial.passed else "empty"
     return trial
+
+
+def _add_stress(
+    trial: Trial, stress: Stress, launches: Sequence[LaunchView], whole: Sequence[LaunchView], problems: list[str]
+) -> None:
+    """A trial that was resumed makes the same calls again, so only one launch counts."""
+    place = f"arm {trial.arm}, trial {trial.number}"
+    streams = [launch.streamed for launch in launches if launch.streamed]
+    if records := max(streams, key=lambda each: (any(r.wrong for r in each), each[0].calls), default=None):
+        trial.stress, trial.streamed = StressTotals.of_ranks(records, stress.first_program), records[0]
+    if any(launch.says_wrong for launch in launches):
+        return
+    for launch in whole:
+        if len(launch.streamed) < len(launch.members):
+            problems.append(f"{place}: the records of its stress programs are missing")
+        elif not trial.stress.calls and not stress.brief:
+            problems.append(f"{place}: no call of its stress programs was checked")
+    if any(r.caught < r.planted or (r.bytes and not r.planted) for each in streams for r in each):
+        problems.append(f"{place}: a control among its stress programs was missed")
 
 
 def disbelieve_refusals(plan: Plan, trials: Sequence[Trial]) -> None:

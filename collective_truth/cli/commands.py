@@ -10,6 +10,7 @@ from collective_truth.version import __version__
 
 COMMANDS = (
     run.run,
+    run.stress,
     run.report,
     narrow.doctor,
     narrow.replay,

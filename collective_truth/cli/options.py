@@ -33,5 +33,21 @@ TextOrJson = Annotated[str, typer.Option("--format", help="text or json.")]
 Trust = Annotated[bool, option("--trust", help="Allow the variables and imports in a run folder that can run code.")]
 
 
+Arms = Annotated[list[str] | None, option("--arm", help="An arm, in place of the plan's.", metavar="'NAME:K=V K=V'")]
+Routes = Annotated[list[str] | None, option("--route", help="The way to reach the library. Default: torch.")]
+Collectives = Annotated[list[str] | None, option("--collective", help="Only this collective.")]
+Dtypes = Annotated[list[str] | None, option("--dtype", help="This dtype, in place of the usual ones.")]
+Counts = Annotated[
+    list[str] | None,
+    option("--count", help="Elements per slot, such as 1000 or 4Ki, in place of the usual sizes.", metavar="N"),
+]
+Cases = Annotated[list[str] | None, option("--case", help="Exactly this case, by its id.")]
+Cold = Annotated[str | None, option(help="fork (CPU only, and its default) or exec.")]
+Seed = Annotated[int | None, option(help="Default: random, and recorded.")]
+Unsafe = Annotated[bool, option("--unsafe", help="Also run arms that may corrupt data by design.")]
+Resume = Annotated[bool, option("--resume", help="Finish the run in --out.")]
+DryRun = Annotated[bool, option("--dry-run", help="Show what would run.")]
+
+
 def one(name: str | None) -> tuple[str, ...]:
     return (name,) if name else ()

@@ -1,9 +1,10 @@
-"""The `run`, `report` and `selftest` commands."""
+"""The `run`, `stress`, `report` and `selftest` commands."""
 
 import json
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -40,70 +41,106 @@ def run(
         list[str] | None,
         option(help="quick (default), upstream, standard, ordering, layouts, numerics, large, or all (but large)."),
     ] = None,
+    duration: Annotated[str | None, option(help="Keep cycling through the arms for this long, such as 10m.")] = None,
     repeats: options.Repeats = None,
-    arm: Annotated[list[str] | None, option(help="An arm, in place of the plan's.", metavar="'NAME:K=V K=V'")] = None,
-    route: Annotated[list[str] | None, option(help="The way to reach the library. Default: torch.")] = None,
-    collective: Annotated[list[str] | None, option(help="Only this collective.")] = None,
-    dtype: Annotated[list[str] | None, option(help="This dtype, in place of the suite's.")] = None,
-    count: Annotated[
-        list[str] | None, option(help="Elements per slot, such as 1000 or 4Ki, in place of the suite's.", metavar="N")
-    ] = None,
-    case: Annotated[list[str] | None, option(help="Exactly this case, by its id.")] = None,
+    arm: options.Arms = None,
+    route: options.Routes = None,
+    collective: options.Collectives = None,
+    dtype: options.Dtypes = None,
+    count: options.Counts = None,
+    case: options.Cases = None,
     inject: options.Inject = None,
     imports: options.Imports = None,
     device: options.DeviceType = None,
-    cold: Annotated[str | None, option(help="fork (CPU only, and its default) or exec.")] = None,
+    cold: options.Cold = None,
     timeout: options.Timeout = None,
-    duration: Annotated[str | None, option(help="Keep cycling through the arms for this long, such as 10m.")] = None,
-    seed: Annotated[int | None, option(help="Default: random, and recorded.")] = None,
-    unsafe: Annotated[bool, option("--unsafe", help="Also run arms that may corrupt data by design.")] = False,
+    seed: options.Seed = None,
+    unsafe: options.Unsafe = False,
     out: options.Out = None,
-    resume: Annotated[bool, option("--resume", help="Finish the run in --out.")] = False,
+    resume: options.Resume = False,
     trust: options.Trust = False,
-    dry_run: Annotated[bool, option("--dry-run", help="Show what would run.")] = False,
+    dry_run: options.DryRun = False,
     format: options.ReportFormat = "text",
 ) -> None:
     """Sweep arms over cold starts, and check every rank. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
-    from collective_truth.plan.files import load_request
-    from collective_truth.plan.request import Request, parse_arm, parse_seconds
-    from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
+    given = SimpleNamespace(**locals())
+    from collective_truth.plan.request import parse_seconds
     from collective_truth.plan.suites import suite_name
 
+    _sweep(given, suite=suite_name(suite), duration=None if duration is None else parse_seconds(duration))
+
+
+def stress(
+    plan: options.PlanName = None,
+    duration: Annotated[str | None, option(help="Of back-to-back calls, in all, such as 10m. Default: 60s.")] = None,
+    calls: Annotated[str | None, option(help="End after this many, in all.", metavar="N")] = None,
+    keep_going: Annotated[bool, option("--keep-going", help="Do not stop at the first findings.")] = False,
+    nproc: options.Nproc = None,
+    backend: options.BackendName = None,
+    repeats: options.Repeats = None,
+    arm: options.Arms = None,
+    route: options.Routes = None,
+    collective: options.Collectives = None,
+    dtype: options.Dtypes = None,
+    count: options.Counts = None,
+    case: options.Cases = None,
+    inject: options.Inject = None,
+    imports: options.Imports = None,
+    device: options.DeviceType = None,
+    cold: options.Cold = None,
+    timeout: options.Timeout = None,
+    seed: options.Seed = None,
+    unsafe: options.Unsafe = False,
+    out: options.Out = None,
+    resume: options.Resume = False,
+    trust: options.Trust = False,
+    dry_run: options.DryRun = False,
+    format: options.ReportFormat = "text",
+) -> None:
+    """Make random calls back to back, and check every one. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
+    given = SimpleNamespace(**locals())
+    from collective_truth.plan.model import Stress
+    from collective_truth.plan.request import parse_calls, parse_seconds
+
+    seconds = None if duration is None else parse_seconds(duration)
+    _sweep(given, stress=Stress(seconds, None if calls is None else parse_calls(calls), keep_going=keep_going))
+
+
+def _sweep(given: SimpleNamespace, **own: Any) -> None:
+    """`given` has the options that `run` and `stress` share, and `own` the rest of the request."""
+    from collective_truth.plan.files import load_request
+    from collective_truth.plan.request import Request, parse_arm
+    from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
+
     flags = Request(
-        backends=one(backend),
-        device=device,
-        nproc=nproc,
-        suite=suite_name(suite),
-        repeats=repeats,
-        arms=tuple(map(parse_arm, arm or ())),
-        routes=tuple(dict.fromkeys(route or ())),
-        collectives=collective_names(collective),
-        dtypes=dtype_names(dtype),
-        counts=parse_counts(count),
-        cases=tuple(case or ()),
-        inject=tuple(inject or ()),
-        imports=tuple(imports or ()),
-        cold=cold,
-        timeout=timeout,
-        duration=None if duration is None else parse_seconds(duration),
-        seed=seed,
-        unsafe=unsafe or None,
+        backends=one(given.backend),
+        arms=tuple(map(parse_arm, given.arm or ())),
+        routes=tuple(dict.fromkeys(given.route or ())),
+        collectives=collective_names(given.collective),
+        dtypes=dtype_names(given.dtype),
+        counts=parse_counts(given.count),
+        cases=tuple(given.case or ()),
+        inject=tuple(given.inject or ()),
+        imports=tuple(given.imports or ()),
+        unsafe=given.unsafe or None,
+        **{name: getattr(given, name) for name in ("device", "nproc", "repeats", "cold", "timeout", "seed")},
+        **own,
     )
-    request = load_request(plan, flags)
+    request, nproc, out = load_request(given.plan, flags), given.nproc, given.out
 
     from collective_truth.conductor.job import Job
     from collective_truth.conductor.launchers import outer_place, take_part
     from collective_truth.conductor.progress import for_terminal
 
-    show, place = printer(format), outer_place()
-    job = Job(request, out, resume, for_terminal(), repeatable(sys.argv[1:]), trust)
+    show, place = printer(given.format), outer_place()
+    job = Job(request, out, given.resume, for_terminal(), repeatable(sys.argv[1:]), given.trust)
     if place and nproc not in (None, place.world, place.local_ranks):
         raise UsageError(f"--nproc is {nproc}, but the launcher started {place.world} ranks. Leave --nproc out")
-    if dry_run:
+    if given.dry_run:
         from collective_truth.report.run import preview
 
         if not place or place.rank == 0:
-            print(preview(job.preview(place.world if place else None), format))
+            print(preview(job.preview(place.world if place else None), given.format))
     elif place:
         raise typer.Exit(take_part(place, request, out, lambda cluster: _conduct(job, cluster, show)))
     else:

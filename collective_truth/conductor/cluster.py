@@ -20,6 +20,7 @@ from collective_truth.records.messages import (
     Beat,
     Copies,
     Exit,
+    Going,
     Hello,
     Leaving,
     Message,
@@ -112,7 +113,7 @@ class Cluster:
             raise Interrupted(f"{len(absent)} of {world} ranks never reported, from rank {absent[0]}", absent)
 
     def ask(self, messages: Mapping[int, Message], patience: float | None = None) -> Iterator[tuple[int, Message]]:
-        """Each rank's answer as it comes, and any Stalled or Copies before it.
+        """Each rank's answer as it comes, and any Going, Stalled or Copies before it.
 
         Once one rank has answered, the others have `patience` seconds.
         """
@@ -139,6 +140,8 @@ class Cluster:
                             yield waiting[other], answer
                     raise self._lost(sorted(lost), "the connection broke")
                 yield rank, answer
+                if isinstance(answer, Going):
+                    continue
                 if isinstance(answer, Leaving):
                     raise Interrupted(answer.reason)
                 if not isinstance(answer, Stalled | Copies):

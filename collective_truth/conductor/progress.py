@@ -17,6 +17,8 @@ class Progress:
 
     def trial(self, arm: str, number: int, outcome: str) -> None: ...
 
+    def calls(self, calls: int, seconds: float) -> None: ...
+
     def cut(self, arm: str, dropped: int, reason: str) -> None: ...
 
     def say(self, text: str) -> None: ...
@@ -34,29 +36,41 @@ class Lines(Progress):
         self._duration, self._total = plan.duration, sum(arm.repeats for arm in plan.arms) - already_done
         self._counts: Counter[str] = Counter()
         self._started, self._last_line = time.monotonic(), 0.0
+        self._stress = next((arm.stress for arm in plan.arms if arm.is_for_stress), None)
+        self._within, self._calls = 0.0, ""
         extent = f"for {plan.duration:g} s" if plan.duration else count(self._total, "trial")
         sizes = (count(plan.nproc, "rank"), count(len(plan.arms), "arm"), count(len(plan.cases), "case"))
         self.say(f"{plan.backend}, {', '.join(sizes)}: {extent}")
 
     def _fraction(self) -> float:
-        elapsed = time.monotonic() - self._started
-        return min(1.0, elapsed / self._duration if self._duration else self._counts.total() / max(1, self._total))
+        elapsed, done = time.monotonic() - self._started, self._counts.total() + self._within
+        return min(1.0, elapsed / self._duration if self._duration else done / max(1, self._total))
 
     def _status(self) -> str:
         left = (time.monotonic() - self._started) * (1 / max(self._fraction(), 1e-9) - 1)
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self._counts.items())
-        return (
-            f"{self._counts.total()}{'' if self._duration else f'/{self._total}'} trials ({counts}), ETA {left:.0f} s"
-        )
+        trials = f"{self._counts.total()}{'' if self._duration else f'/{self._total}'} trials"
+        return f"{self._calls}{trials}{counts and f' ({counts})'}, ETA {left:.0f} s"
 
     def trial(self, arm: str, number: int, outcome: str) -> None:
         self._counts[outcome] += 1
+        self._within, self._calls = 0.0, ""
         if (outcome != "pass" and not self._failures_expected) or self._line_is_due():
             self._last_line = time.monotonic()
             self.say(f"{arm} trial {number}: {outcome}; {self._status()}")
 
-    def _line_is_due(self) -> bool:
-        return time.monotonic() - self._last_line > 2 or self._fraction() == 1
+    def calls(self, calls: int, seconds: float) -> None:
+        if not (self._stress and calls and seconds):
+            return
+        limits = ((seconds, self._stress.seconds), (calls, self._stress.calls))
+        self._within = min(0.999, max((now / limit for now, limit in limits if limit), default=0.0))
+        self._calls = f"{count(calls, 'call')} checked, {calls / seconds:,.0f} a second; "
+        if self._line_is_due(every=max(5.0, seconds / 10)):
+            self._last_line = time.monotonic()
+            self.say(self._status())
+
+    def _line_is_due(self, every: float = 2) -> bool:
+        return time.monotonic() - self._last_line > every or self._fraction() == 1
 
     def cut(self, arm: str, dropped: int, reason: str) -> None:
         self._total -= dropped
@@ -87,7 +101,11 @@ class Bar(Lines):
         super().trial(arm, number, outcome)
         self._bar.update(self._task, completed=self._fraction(), description=self._status())
 
-    def _line_is_due(self) -> bool:
+    def calls(self, calls: int, seconds: float) -> None:
+        super().calls(calls, seconds)
+        self._bar.update(self._task, completed=self._fraction(), description=self._status())
+
+    def _line_is_due(self, every: float = 2) -> bool:
         return False
 
     def stop(self) -> None:

@@ -105,7 +105,7 @@ def stored_run(folder: Path, request: Request, trusted: bool = False) -> StoredR
     unasked = replace(plan, arms=() if request.arms else plan.arms, imports=() if request.imports else plan.imports)
     require_consent(unasked, trusted)
     if request.arms:
-        arms = tuple(replace(own, name=arm.name) for arm, own in zip(plan.arms, asked, strict=True))
+        arms = tuple(replace(own, name=arm.name, stress=arm.stress) for arm, own in zip(plan.arms, asked, strict=True))
         return StoredRun(header, replace(plan, arms=arms), ())
     whole = with_values_from_environment(plan, "Repeat the run's own command, with --resume")
     return StoredRun(header, whole, origin.borrowed(plan))
@@ -120,7 +120,9 @@ def _asked_arms(plan: Plan, request: Request) -> tuple[Arm, ...]:
 
 def _changes(plan: Plan, request: Request, asked: tuple[Arm, ...], origin: StoredPlan) -> list[str]:
     def recorded(arms: tuple[Arm, ...], restore: Callable[[str], str]) -> str:
-        return origin.portable(repr([replace(arm, name=restore(arm.name)) for arm in without_secrets(arms)]))
+        return origin.portable(
+            repr([replace(arm, name=restore(arm.name), stress=None) for arm in without_secrets(arms)])
+        )
 
     from_file, restore = request.name is not None, Portable().restore if request.arms else str
     chooses_cases = (
@@ -131,6 +133,7 @@ def _changes(plan: Plan, request: Request, asked: tuple[Arm, ...], origin: Store
         "cases": chooses_cases and request.case_ids(plan.nproc) != plan.cases,
         "backend": request.backends
         and plan.backend not in {*request.backends, *("rccl" for b in request.backends if b == "nccl")},
+        "stress": _changes_stress(plan, request),
         "routes": request.routes and set(request.routes) != {arm.route for arm in plan.arms},
         "imports": request.imports and request.imports != plan.imports,
     }
@@ -138,6 +141,19 @@ def _changes(plan: Plan, request: Request, asked: tuple[Arm, ...], origin: Store
     said = ("device", "cold", "seed", "timeout", "duration", "locate", *(() if outer_place() else ("nproc",)))
     differs |= {name: getattr(request, name) not in (None, getattr(plan, name)) for name in said}
     return [name for name, changed in differs.items() if changed]
+
+
+def _changes_stress(plan: Plan, request: Request) -> bool:
+    if not request.stress:
+        return False
+    stored = plan.arms[0].stress
+    if not (stored and plan.arms[0].is_for_stress) or request.stress.keep_going > stored.keep_going:
+        return True
+    asked = request.shared_out(request.stress, plan.arms)
+    return bool(request.stress.seconds or request.stress.calls) and (asked.seconds, asked.calls) != (
+        stored.seconds,
+        stored.calls,
+    )
 
 
 def require_same_software(earlier: list[Node], now: list[Node]) -> None:

@@ -1,7 +1,7 @@
 """One stretch of work on one run folder: opening it on every rank, and launching processes across them."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from collective_truth.plan.model import Plan
 from collective_truth.records.messages import (
     Close,
     Copies,
+    Going,
     Message,
     Open,
     Ran,
@@ -55,6 +56,8 @@ class Session:
     def __init__(self, cluster: Cluster, plan: Plan, folder: Path, journal: Appender, number: int) -> None:
         self.cluster, self.plan, self.folder, self.journal = cluster, plan, folder, journal
         self.everyone = range(plan.nproc)
+        self.on_calls: Callable[[int, float], None] = lambda calls, seconds: None
+        """Is told how far a trial's stress programs have got."""
         self._number = number
         self._launches = itertools.count()
         self._received: dict[tuple[int, str], Appender] = {}
@@ -92,6 +95,8 @@ class Session:
                 unfinished |= dict.fromkeys(launch.members, set(launch.members))  # noqa: RUF024  (one set for all)
             answers = {}
             for rank, answer in self._ask(messages):
+                if isinstance(answer, Going):
+                    self.on_calls(answer.calls, answer.seconds)
                 if isinstance(answer, Ran):
                     answers[rank] = answer
                     unfinished[rank].discard(rank)

@@ -63,6 +63,7 @@ class Sweep:
                 require_same_software(sessions[0].nodes, self.stack.nodes(self.cluster, self.plan.nproc))
             number = max((began.session + 1 for began in sessions), default=0)
             session = self.session_type(self.cluster, self.plan, folder, journal, number)
+            session.on_calls = self.progress.calls
             try:
                 session.open(header, self.stack)
                 self._work(session, resumed=bool(sessions))
@@ -96,7 +97,7 @@ class Sweep:
     def after_trials(self, session: Session) -> None:
         result = _so_far(session)
         run_controls(session, result)
-        if self.plan.locate and self.plan.nproc > 2 and result.findings:
+        if self.plan.locate and self.plan.nproc > 2 and any(not finding.place for finding in result.findings):
             self.progress.say("running smaller groups to find who is at fault")
             run_stages(session, result)
 
@@ -123,7 +124,8 @@ def run_controls(session: Session, result: Result) -> None:
 
 def run_stages(session: Session, result: Result) -> None:
     """Each node alone, then rounds of disjoint pairs, then everyone, under the arm that failed first."""
-    finding = min((f for f in result.findings if f.collective), key=lambda f: parse_case(f.case).count, default=None)
+    alone = (finding for finding in result.findings if finding.collective and not finding.place)
+    finding = min(alone, key=lambda finding: parse_case(finding.case).count, default=None)
     if finding is None:
         return
     arm, failing = session.plan.arm(finding.arm), replace(parse_case(finding.case), group=None)

@@ -92,6 +92,7 @@ class Trials:
         done = [trial for trial in begun if trial.outcome != "missing"]
         self._begun, self._done = ({(trial.arm, trial.number) for trial in trials} for trials in (begun, done))
         self._hopeless = Counter(trial.arm for trial in done if _was_hopeless(trial))
+        self._found = any(trial.outcome == "wrong" for trial in begun)
         self._cut = {arm.name for arm in earlier if arm.cut}
         self.reached = Counter(trial.arm for trial in done)
         """Trials of each arm so far, in any session."""
@@ -119,10 +120,13 @@ class Trials:
             outcome, hopeless = self._trial(arm, number, upcoming)
             self.reached[arm.name] += 1
             self._hopeless[arm.name] += hopeless
+            self._found = self._found or outcome == "wrong"
             self._progress.trial(arm.name, number, outcome)
 
     def _reason_to_cut(self, arm: Arm) -> str | None:
         tried, hung = self.reached[arm.name], arm.name in self._have_hung
+        if self._found and arm.is_for_stress and not (arm.stress and arm.stress.keep_going):
+            return "corruption had been found, and --keep-going was not given"
         if self._hopeless[arm.name] == tried >= STRIKES:
             return f"its first {tried} trials all {self.hopeless}"
         if hung and self._hopeless.total() == self.reached.total() >= STRIKES:

@@ -29,6 +29,7 @@ RECEIVED = "received"
 COPY = "script.py"
 """What an upstream script is called, here and in the store."""
 LOG_HEADING = "#### collective-truth launch={launch} stream={stream}\n"
+_LOG_END = 8 << 20
 
 
 def now() -> str:
@@ -168,6 +169,14 @@ class Appender:
 
 
 def whole_lines(path: Path) -> str:
-    """A log as a process left it, or nothing if it left none."""
-    text = path.read_bytes().decode(errors="backslashreplace") if path.exists() else ""
+    """A log as a process left it, or nothing if it left none. Of one that grew for hours, both ends."""
+    if not path.exists():
+        return ""
+    with path.open("rb") as file:
+        content = file.read(_LOG_END)
+        if (middle := path.stat().st_size - 2 * _LOG_END) > 0:
+            file.seek(middle, os.SEEK_CUR)
+            file.readline()
+            content = content[: content.rfind(b"\n") + 1] + b"[about %d bytes are left out]\n" % middle
+        text = (content + file.read()).decode(errors="backslashreplace")
     return text + "\n" if text and not text.endswith("\n") else text

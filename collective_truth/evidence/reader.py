@@ -29,6 +29,7 @@ from collective_truth.records.run import (
     Repeats,
     Software,
     Start,
+    Streamed,
     Tally,
 )
 
@@ -38,7 +39,7 @@ _ALWAYS_IN_DETAIL = 20_000
 
 _RANK_FILE = re.compile(rf"(?:{RANKS}|{RECEIVED})/([0-9]{{4,6}})\.(jsonl|log)")
 _HEADING = re.compile(LOG_HEADING.format(launch=r"(\S+)", stream=r"(\S+)"))
-_ONCE = {Start: "start", Software: "software", Tally: "verdict", End: "end"}
+_ONCE = {Start: "start", Software: "software", Streamed: "streamed", Tally: "verdict", End: "end"}
 _decode_record = msgspec.json.Decoder(RankRecord | JournalRecord).decode
 _KNOWN_TYPES = {kind.__struct_config__.tag for kind in get_args(RankRecord | JournalRecord)}
 
@@ -58,6 +59,7 @@ class RankLaunch:
 
     start: Start | None = None
     software: Software | None = None
+    streamed: Streamed | None = None
     verdict: Tally | None = None
     end: End | None = None
     findings: list[Found] = field(default_factory=list)
@@ -228,7 +230,7 @@ def _shared(value: Any) -> Any:
 
 def _brief(found: Found) -> Found:
     kinds, sources, case = _shared(found.kinds), _shared(found.sources), _shared(found.case)
-    return Found(kinds=kinds, summary="", wrong=_shared(found.wrong), sources=sources, case=case)
+    return Found(kinds=kinds, summary="", wrong=_shared(found.wrong), sources=sources, case=case, place=found.place)
 
 
 def _read_logs(evidence: Evidence, rank: int, copies: list[tuple[Source, str]]) -> None:

@@ -101,6 +101,14 @@ def double_own_share(call: Intercepted) -> None:
         call.received[0].recompute(lambda total: total + call.own_share())
 
 
+def reuse_own_share(call: Intercepted) -> None:
+    if call.op == "sum" and call.received:
+        shape, last = call.memory.get("last", (None, None))
+        if shape == call.shape:
+            call.received[0].recompute(lambda total: total - call.own_share() + last)
+        call.memory["last"] = (call.shape, call.own_share())
+
+
 def skip_division(call: Intercepted) -> None:
     if call.op == "avg" and call.received:
         call.received[0].recompute(lambda average: average * len(call.ranks))

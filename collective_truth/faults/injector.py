@@ -30,6 +30,11 @@ class Traffic(NamedTuple):
     ranks: Sequence[int]
     blocking: bool = True
 
+    @property
+    def elements(self) -> int:
+        """In the largest slot."""
+        return max(map(torch.numel, [*self.inputs, *(tensor for tensor, _ in self.outputs)]), default=0)
+
 
 @dataclass
 class Injector:
@@ -47,6 +52,9 @@ class Injector:
     continuing: bool = False
     """These are not the trial's first processes, so its first calls are over."""
     _calls: int = 0
+    _run: int = 0
+    _last_elements: int = 0
+    _shape: tuple[str, int, object] = ("", 0, None)
     _memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     _in_flight: list[Intercepted] = field(default_factory=list)
 
@@ -76,7 +84,8 @@ class Injector:
         self, traffic: Traffic, make: Callable[[], Any], wait: Callable[[Any], None], verdict: bool = False
     ) -> Any:
         """Make a call with the faults that are due. If any is, the call has finished, and its work is an Unwaited."""
-        self._calls += not verdict
+        if not verdict:
+            self._follow(traffic)
         # A graph capture records kernels and runs none, so there is nothing to damage yet.
         if self.device.is_capturing():
             return make()
@@ -104,11 +113,19 @@ class Injector:
                 step()
         return work if traffic.blocking else Unwaited(due[0][1], self._in_flight)
 
+    def _follow(self, traffic: Traffic) -> None:
+        shape = (traffic.collective, traffic.elements, [tensor.dtype for tensor in traffic.inputs[:1]])
+        self._calls += 1
+        self._run = self._run + 1 if shape == self._shape else 1
+        self._last_elements, self._shape = self._shape[1], shape
+
     def _is_due(self, injection: Injection, traffic: Traffic) -> bool:
-        slots = [*traffic.inputs, *(tensor for tensor, _ in traffic.outputs)]
         return (
             injection.only in (None, traffic.collective)
-            and (injection.above is None or max(map(torch.numel, slots), default=0) > injection.above)
+            and (injection.above is None or traffic.elements > injection.above)
+            and (injection.after is None or traffic.elements <= injection.after < self._last_elements)
+            and self._calls % injection.nth == 0
+            and max(1, self._run) >= injection.run
             and (injection.calls is None or (not self.continuing and self._calls <= injection.calls))
         )
 

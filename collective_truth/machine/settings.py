@@ -105,7 +105,10 @@ def harness_variables(backend: Backend, rank: int, single_node: bool, shared_dev
 
 
 def arm_variables(backend: Backend, arm: Arm, harness: Mapping[str, str]) -> dict[str, str]:
-    return {**harness, **(backend.debug_variables if arm.debug_log else {}), **arm.env}
+    debug = dict(backend.debug_variables) if arm.debug_log else {}
+    if arm.is_for_stress:  # these write a line for every call
+        debug = {name: re.sub(",(TUNING|COLL|P2P)", "", value) for name, value in debug.items()}
+    return {**harness, **debug, **arm.env}
 
 
 def needed_at_start(variables: Mapping[str, str], cold: str) -> dict[str, str]:

@@ -29,6 +29,7 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._plain: Transfer = InPlace() if device.is_host else Staged(device)
+        self.kernel_threshold = KERNEL_THRESHOLD
         self._accelerated: Accelerated | None = None
         self._load_failure: str | None = None
         self.kernel_used = False
@@ -59,18 +60,22 @@ class Memory:
         return self.device.allocate(nbytes)
 
     def transfer_for(self, nbytes: int) -> Transfer:
-        if nbytes >= KERNEL_THRESHOLD and self._kernel and self._kernel.trusted:
+        if nbytes >= self.kernel_threshold and self._kernel and self._kernel.trusted:
             return self._kernel
         return self._plain
 
     def prepare(self, regions: Sequence[Region], nbytes: int) -> "Buffer":
         """One allocation, with every region as it must be before the call."""
-        transfer = self.transfer_for(nbytes)
+        self.transfer_for(nbytes)  # loading the kernel allocates too
         # Leave a hole just before it. If the library takes a scratch tensor from torch's allocator and overruns
         # it, it is then likely to hit our first guard zone instead of memory that nobody checks.
         hole = None if self.device.is_host else self.device.allocate(_HOLE)
         memory = self.allocate(nbytes)
         del hole
+        return self.fill(memory, regions)
+
+    def fill(self, memory: torch.Tensor, regions: Sequence[Region]) -> "Buffer":
+        transfer = self.transfer_for(len(memory))
         transfer.fill(memory, regions)
         if transfer is self._accelerated:
             if self._accelerated.confirms_fill(memory, regions):

@@ -1,4 +1,4 @@
-"""The little that is asked of a device: allocate, copy and wait. Its operators are suspects, and never used."""
+"""The little that is asked of a device: allocate, copy and wait. Its operators are suspects: no truth needs one."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,6 +20,9 @@ class Device:
         self.torch_device, self.sharers = device, sharers
         self.is_host = device.type == "cpu"
         self.module: Any = getattr(torch, device.type)
+        self.copy_kernel: Callable[[torch.Tensor, torch.Tensor, bool], None] | None = None
+        """Takes the place of the runtime's copy, once it has been proved."""
+        self.can_produce_early = False
 
     @staticmethod
     def select(kind: str, local_rank: int, reverse: bool = False, sharers: int = 1) -> "Device":
@@ -38,7 +41,35 @@ class Device:
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """In the order of the current stream."""
-        target.copy_(source)
+        if self.copy_kernel:
+            self.copy_kernel(target, source, False)
+        else:
+            target.copy_(source)
+
+    def copy_early(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Where the device can, the next kernel is told that it may start before this one has written anything."""
+        if self.copy_kernel and self.can_produce_early:
+            self.copy_kernel(target, source, True)
+        else:
+            self.copy(target, source)
+
+    def start_load(self) -> None:
+        """Compute, and copies to and from the host, on streams of their own. Nothing reads their results."""
+        numbers, staged, copied = self._load
+        with self._aside(-2):
+            for _ in range(8):
+                numbers.sin_()
+        with self._aside(-3):
+            staged.copy_(copied.copy_(staged, non_blocking=True), non_blocking=True)
+
+    def _aside(self, number: int) -> AbstractContextManager[Any]:
+        return self.on_stream(number) if self.has_streams else nullcontext()
+
+    @cached_property
+    def _load(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        nbytes = _BALLAST // 64 if self.is_host else _BALLAST
+        numbers = torch.ones(nbytes // 4, dtype=torch.float32, device=self.torch_device)
+        return numbers, self.staging(nbytes, pinned=True), self.allocate(nbytes)
 
     def keep_busy(self) -> None:
         for _ in range(64):
@@ -71,6 +102,11 @@ class Device:
     def on_stream(self, number: int) -> AbstractContextManager[Any]:
         """Each number is another side stream."""
         return self.module.stream(self._streams[number])
+
+    def mark(self) -> Callable[[], None]:
+        """What it returns makes the stream that is current then wait for the one that is current now."""
+        earlier = self.module.current_stream(self.torch_device)
+        return lambda: self.module.current_stream(self.torch_device).wait_stream(earlier)
 
     @cached_property
     def _streams(self) -> dict[int, Any]:

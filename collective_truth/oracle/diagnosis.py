@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 
 import numpy as np
 
 from collective_truth.oracle.blueprint import Blueprint, Region
 from collective_truth.oracle.reductions import Reduction
 from collective_truth.oracle.tiles import Array, Message
+from collective_truth.oracle.truth import Truth
 from collective_truth.plan.collectives import ALL, Piece
 
 Mistake = tuple[str, str, Array]
@@ -69,6 +71,8 @@ class Context:
     """Group rank -> the rank that reports name."""
     earlier: Sequence[Message] = ()
     later: Sequence[Message] = ()
+    earlier_calls: Sequence[Truth] = ()
+    """Those whose shares a reduction might have taken."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class Diagnosis:
             yield Explanation("overwritten-later", "was overwritten by a later call"), self._holds(message)
         if self._piece.source == ALL:
             yield from self._other_arithmetic(self._truth.reduction(self._piece.destination))
+            yield from self._stale_shares(self._truth.reduction(self._piece.destination))
         yield Explanation("permuted", "is shifted or permuted"), self._misplaced()
         if self._elements.dtype.floating:
             lanes = np.isnan(self._elements.decode(self._got.tobytes()))
@@ -163,6 +168,28 @@ class Diagnosis:
             if reduction.op == "avg" and reduction.leniency:
                 fits |= reduction.leniency(got, other, places)
             yield Explanation(kind, words), self._all_lanes(fits)
+
+    def _stale_shares(self, reduction: Reduction) -> Iterator[tuple[Explanation, Array]]:
+        """One rank's share is still that of an earlier call, as when a peer's buffer is read too soon."""
+        world, elements = self._truth.world, self._elements
+        alike = [t for t in self._context.earlier_calls if (t.elements, t.world) == (elements, world) and t.case.op]
+        if not alike or world > _MAX_RANKS_FOR_QUADRATIC_SEARCH:
+            return
+
+        def share(truth: Truth, rank: int) -> Array:
+            piece = Piece(rank, ALL if truth.case.row.overwrites else self._blueprint.shape.me, truth.case.count)
+            content = truth.message(piece).read(self._start, self._got.nbytes)
+            return elements.decode(content.ljust(self._got.nbytes, b"\0"))
+
+        got, shares = elements.decode(self._got.tobytes()), [share(self._truth, rank) for rank in range(world)]
+        for earlier, rank in product(alike, range(world)):
+            mixed = [*shares[:rank], share(earlier, rank), *shares[rank + 1 :]]
+            result = reduction.finish(reduction.combined(mixed))
+            fits = got == elements.decode(elements.encode(result))
+            if elements.dtype.floating and world > 2:  # shares of two calls may no longer add up exactly
+                fits |= np.abs(got - result) <= sum(map(np.abs, mixed)) * world * 2.0**-elements.dtype.precision
+            words = f"has rank {self._context.ranks[rank]}'s share of an earlier call"
+            yield Explanation("stale", words), self._all_lanes(fits)
 
     def _misplaced(self) -> Array:
         got, expected, wrong = self._got, self._expected, self._wrong

@@ -24,6 +24,8 @@ class Fault:
     """It needs what the buffers held before the call."""
     seen_by_all: bool = False
     """The damage travels, so other ranks report it, in this rank's slot."""
+    needs_sequence: bool = False
+    """Only a stream of calls shows it."""
 
 
 # fmt: off
@@ -51,6 +53,12 @@ _ROWS = (
     Fault("first-call", "a bit flips in a trial's first call only", "flip_last", "flipped-bits", conditions="calls=1"),
     Fault("above-threshold", "a bit flips only in large calls", "flip_last", "flipped-bits", conditions="above=262140"),
     Fault("one-in-k", "a bit flips only in some trials", "flip_last", "flipped-bits", conditions="every=3"),
+    Fault("every-nth-call", "a bit flips in one of a process's calls in many", "flip_last", "flipped-bits",
+          conditions="nth=40", needs_sequence=True),
+    Fault("small-after-large", "a bit flips in a small call just after a large one", "flip_last", "flipped-bits",
+          conditions="after=280000", needs_sequence=True),
+    Fault("stale-share", "deep in a run of one shape, a sum has this rank's last share", "reuse_own_share", "stale",
+          conditions="run=16", remembers=True, needs_sequence=True),
     Fault("bad-sender", "a bit flips in all that this rank sends", "flip_outgoing", "flipped-bits", stage="before",
           remembers=True, seen_by_all=True),
     Fault("bad-receiver", "a bit flips in all that this rank receives", "flip_incoming", "flipped-bits"),
@@ -66,7 +74,7 @@ _ROWS = (
 
 FAULTS = {fault.name: fault for fault in _ROWS}
 
-_NUMERIC = ("above", "every", "calls", "from", "at")
+_NUMERIC = ("above", "every", "calls", "from", "at", "nth", "after", "run")
 _CONDITIONS = (*_NUMERIC, "only", "when", "unless")
 
 
@@ -81,6 +89,12 @@ class Injection:
     """Only in one trial out of this many."""
     calls: int | None = None
     """Only in this many calls at the start of a trial."""
+    nth: int = 1
+    """Only in one of a process's calls out of this many."""
+    after: int | None = None
+    """Only in a call of at most this many elements per slot, just after one of more."""
+    run: int = 1
+    """Only from this many calls of one collective, type and size in a row."""
     source: int | None = None
     """Only in what came from this rank."""
     at: int | None = None
@@ -103,7 +117,7 @@ def parse_injection(text: str, world: int | None = None) -> Injection:
     conditions: dict[str, object] = {}
     for name, _, value in (word.partition("=") for word in (match[3] or fault.conditions).split(",") if word):
         require_known("condition", name, _CONDITIONS)
-        if name in _NUMERIC and not re.fullmatch("[1-9][0-9]*" if name == "every" else "[0-9]+", value):
+        if name in _NUMERIC and not re.fullmatch("[1-9][0-9]*" if name in ("every", "nth") else "[0-9]+", value):
             raise UsageError(f"in {text!r}, {name} needs a whole number, not {value!r}")
         if name == "only":
             require_known("collective", value, COLLECTIVE_NAMES)

@@ -15,6 +15,50 @@ def short_timeout(timeout: float) -> float:
     return min(timeout, max(1.0, timeout / 6))
 
 
+@dataclass(frozen=True, slots=True)
+class PlannedCall:
+    """One call of a stress program, and how it is made. Any selection of a program's calls is a program too."""
+
+    case: str
+    buffer: int = 0
+    """Which of the reused buffers it passes through; with 0, it has memory of its own."""
+    lag: int = 0
+    """With 0 it blocks. Otherwise it is async, and is waited on before the call that many places later."""
+    stream: int = 0
+    replay: int = 0
+    """Neighbours with the same number, other than 0, are one replay of a graph."""
+    fed: bool = False
+    """Its input is the very output of the call before."""
+    late: int | None = None
+    """The rank that arrives late."""
+    busy: bool = False
+    """Compute and host copies start just before it."""
+    early: bool = False
+    """Its producer releases its dependents before it has written."""
+
+
+@dataclass(frozen=True)
+class Stress:
+    """What a trial does after its cases: random programs, of the kinds of call that it has just checked."""
+
+    seconds: float | None = None
+    calls: int | None = None
+    programs: int | None = None
+    """It ends with the program in which it reaches any of these three."""
+    first_program: int = 0
+    keep_going: bool = False
+    brief: bool = False
+    """Short programs of moderate sizes, beside a run's cases."""
+    trials: int | None = None
+    """Only the trials before this number do it."""
+    counts: tuple[int, ...] = ()
+    """The only sizes to draw."""
+    exact: bool = False
+    """Draw only the very cases that were checked."""
+    script: tuple[PlannedCall, ...] = ()
+    """Every program is this one."""
+
+
 @dataclass(frozen=True)
 class Arm:
     name: str
@@ -30,6 +74,15 @@ class Arm:
     case_timeout: float | None = None
     """Replaces the plan's timeout once the communicator has started."""
     route: str = DEFAULT_ROUTE
+    stress: Stress | None = None
+
+    def stress_in(self, trial: int) -> Stress | None:
+        return self.stress if self.stress and (self.stress.trials is None or trial < self.stress.trials) else None
+
+    @property
+    def is_for_stress(self) -> bool:
+        """Its cases only find out what its programs may draw."""
+        return self.stress is not None and not self.stress.brief
 
     @property
     def trials(self) -> range:

@@ -18,9 +18,12 @@ class Step(NamedTuple):
     issue, start   make the call on `operand`, blocking or async
     wait           for the call that was started on `operand`
     produce        copy `operand` into the spare `other`, in stream order
+    produce early  the same, by a kernel that releases its dependents before it has written
     consume        copy the spare `other` back into `operand`, in stream order
     stream         go on in stream number `operand`; 0 is the one that the program began in
     delay          keep the stream busy for a while
+    arrive late    on rank `operand`, hold the host and the stream back for a while
+    load           start compute and host copies, beside the calls
     capture        record the next `other` steps as graph number `operand`, and do not run them
     replay         graph number `operand`
     sync           wait on the host for every stream

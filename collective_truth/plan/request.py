@@ -8,9 +8,10 @@ from dataclasses import dataclass, fields, replace
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.faults import FAULTS, parse_injection
-from collective_truth.plan.model import DEFAULT_START_TIMEOUT, DEFAULT_TIMEOUT, Arm, Plan
+from collective_truth.plan.model import DEFAULT_START_TIMEOUT, DEFAULT_TIMEOUT, Arm, Plan, PlannedCall, Stress
 from collective_truth.plan.privacy import is_withheld, with_public_names
 from collective_truth.plan.spelling import check_variable, require_straight_quotes
+from collective_truth.plan.stress import menu_cases
 from collective_truth.plan.suites import suite_cases
 
 DEFAULT_REPEATS = 5
@@ -19,6 +20,8 @@ MAX_REPEATS = 1_000_000
 MAX_NPROC = 512
 """On one node."""
 MAX_SECONDS = 30 * 86_400
+DEFAULT_STRESS_SECONDS = 60.0
+_BESIDE_THE_DEFAULT_SUITE = Stress(seconds=2, brief=True, trials=DEFAULT_REPEATS)
 
 # Lower-case names are left alone, since some values are lists of them: KMP_AFFINITY=verbose,granularity=fine
 _ANOTHER_VARIABLE = re.compile(r"[,;\s][A-Z_][A-Z0-9_]*=|[,;]$")
@@ -55,6 +58,8 @@ class Request:
     required: tuple[str, ...] | None = None
     first_call: int | None = None
     start_timeout: float | None = None
+    stress: Stress | None = None
+    """Its limits are for the whole run, and are shared out among the trials."""
     unset: tuple[str, ...] = ()
     """Exported variables that must not reach the trials."""
 
@@ -71,7 +76,10 @@ class Request:
         for what, value, most in (("repeats", self.repeats, MAX_REPEATS), ("nproc", self.nproc, MAX_NPROC)):
             if value is not None and not 1 <= value <= most:
                 raise UsageError(f"{what} must be from 1 to {most}, not {value}")
-        for what, seconds in (("timeout", self.timeout), ("duration", self.duration)):
+        stress = self.stress or Stress()
+        if stress.calls is not None and stress.calls < 1:
+            raise UsageError(f"calls must be at least 1, not {stress.calls}")
+        for what, seconds in (("timeout", self.timeout), ("duration", self.duration), ("duration", stress.seconds)):
             if seconds is not None and not 0 < seconds <= MAX_SECONDS:
                 raise UsageError(f"{what} must be above 0 and at most {MAX_SECONDS} seconds, not {seconds}")
         if self.cases and (self.suite or self.collectives or self.dtypes or self.counts):
@@ -83,6 +91,8 @@ class Request:
             raise UsageError(f"duplicate arm name {max(names, key=names.count)!r}")
 
     def case_ids(self, world: int) -> tuple[str, ...]:
+        if self.stress and not self.stress.brief:
+            return tuple(case.id for case in menu_cases(world, self.collectives, self.dtypes, self.counts, self.cases))
         if not self.cases:
             chosen = suite_cases(self.suite or "quick", world, self.collectives, self.dtypes, self.counts)
             return tuple(case.id for case in chosen)
@@ -93,10 +103,10 @@ class Request:
         return tuple(dict.fromkeys(case.id for case in chosen))
 
     def resolved_arms(self, world: int) -> tuple[Arm, ...]:
-        repeats = self.repeats or DEFAULT_REPEATS
+        repeats = self.repeats or (1 if self.stress and not self.stress.brief else None)  # one long process each
         arms = tuple(
-            replace(arm, repeats=self.repeats or arm.repeats or repeats, inject=arm.inject + self.inject)
-            for arm in self.arms or (Arm("default", repeats),)
+            replace(arm, repeats=repeats or arm.repeats or DEFAULT_REPEATS, inject=arm.inject + self.inject)
+            for arm in self.arms or (Arm("default", 0),)
             if self.unsafe or not arm.unsafe
         )
         if len(self.routes) == 1:
@@ -109,16 +119,30 @@ class Request:
             parse_injection(spec, world)
         if marked := [name for arm in arms for name, value in arm.env.items() if is_withheld(value)]:
             raise UsageError(f"the value of {marked[0]} was withheld from the report. Put the real one in its place")
-        return with_public_names(arms)
+        return with_public_names(self._with_stress(arms))
+
+    def _with_stress(self, arms: tuple[Arm, ...]) -> tuple[Arm, ...]:
+        chosen = self.suite or self.cases or self.collectives or self.dtypes or self.counts or self.duration
+        if not (stress := self.stress or (None if chosen else _BESIDE_THE_DEFAULT_SUITE)):
+            return arms
+        each = self.shared_out(stress, arms)
+        return tuple(replace(arm, stress=each) for arm in arms)
+
+    def shared_out(self, stress: Stress, arms: tuple[Arm, ...]) -> Stress:
+        trials = sum(min(arm.repeats, stress.trials or arm.repeats) for arm in arms)
+        seconds = stress.seconds or (None if stress.calls else DEFAULT_STRESS_SECONDS)
+        each = replace(stress, seconds=seconds and seconds / trials, calls=stress.calls and -(-stress.calls // trials))
+        return each if stress.brief else replace(each, counts=self.counts, exact=bool(self.cases))
 
     def resolve(self, backend: str, device: str, world: int) -> Plan:
         if self.cold == "fork" and device != "cpu":
             raise UsageError(f"--cold fork is for the CPU only: a fork could inherit {device} driver state")
         narrowed = self.cases or self.collectives or self.dtypes or self.counts
+        suite = "stress" if self.stress and not self.stress.brief else self.suite or "quick"
         named = (*self.collectives, *(parse_case(text).collective for text in self.cases))
         seed = secrets.randbits(48) if self.seed is None else self.seed
         return Plan(
-            name=self.name or self.suite or "quick",
+            name=self.name or suite,
             backend=backend,
             device=device,
             nproc=world,
@@ -126,7 +150,7 @@ class Request:
             seed=seed,
             arms=self.resolved_arms(world),
             cases=self.case_ids(world),
-            suite=None if narrowed else self.suite or "quick",
+            suite=None if narrowed else suite,
             timeout=self.timeout or DEFAULT_TIMEOUT,
             imports=self.imports,
             duration=self.duration,
@@ -169,6 +193,12 @@ def parse_seconds(text: str) -> float:
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
 
 
+def parse_calls(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,15}|[0-9]{1,3}(?:[,_][0-9]{3}){1,4})(?:e([0-9])|([kKM]))?", text.strip())):
+        raise UsageError(f"cannot read the number of calls {text!r}. Write 5000, 50k or 1M")
+    return int(re.sub("[,_]", "", match[1])) * 10 ** int(match[2] or {None: 0, "M": 6}.get(match[3], 3))
+
+
 UNDAMAGED = "undamaged"
 
 # Between them these give every fault something to damage, and let each kind be told from the others.
@@ -183,6 +213,9 @@ CASES = (
 )
 
 _BLOCKED_SECONDS = 3.0
+_SMALL, _LARGE = (PlannedCall(f"all_reduce/float32/n={count}/op=sum", buffer=1) for count in (64, 300_000))
+_SEQUENCE = Stress(programs=1, keep_going=True, script=(_LARGE, *[_SMALL] * 40))
+"""What the cases lack: a small call after a large one, a long run of one shape, and many calls."""
 
 
 def selftest_request(request: Request, world: int) -> Request:
@@ -191,16 +224,18 @@ def selftest_request(request: Request, world: int) -> Request:
     return replace(request, name="selftest", nproc=world, arms=fault_arms(range(world)), cases=CASES, locate=False)
 
 
-def fault_arms(ranks: range) -> tuple[Arm, ...]:
+def fault_arms(ranks: range, sequences: bool = True) -> tuple[Arm, ...]:
     """One arm for each fault on each of `ranks`, named as it is injected, after the undamaged one."""
     damaged = (
         Arm(
             name=f"{fault.name}@{rank}",
             repeats=2 if fault.conditions.startswith("every") else 1,  # one trial with it, and one without
             inject=(f"{fault.name}@{rank}",),
+            stress=_SEQUENCE if fault.needs_sequence else None,
             case_timeout=_BLOCKED_SECONDS if fault.name in ("hang", "lone-refusal") else None,
         )
         for fault in FAULTS.values()
+        if sequences or not fault.needs_sequence
         for rank in ranks
     )
-    return (Arm(UNDAMAGED, 2), *damaged)
+    return (Arm(UNDAMAGED, 2, stress=_SEQUENCE if sequences else None), *damaged)

@@ -134,6 +134,13 @@ class Stalled(_Message):
     """Comes before a Ran, so that the other ranks' stacks are taken at the same time."""
 
 
+class Going(_Message):
+    """Comes now and then before a Ran, while a trial runs stress programs."""
+
+    calls: int
+    seconds: float
+
+
 class Copies(_Message):
     """What has been written since the last, by the file's suffix. Comes before any answer."""
 
@@ -152,7 +159,7 @@ class Taken(_Message):
 
 Message = (
     Survey | Open | Run | Close | Stop | Beat | Exit
-    | Hello | Probed | Ready | Refusal | Ran | Stalled | Copies | Leaving
+    | Hello | Probed | Ready | Refusal | Ran | Stalled | Going | Copies | Leaving
     | Order | Taken
 )  # fmt: skip
 

@@ -90,6 +90,14 @@ class Start(Tagged, tag="start"):
     """Where they are not the plan's."""
 
 
+class InProgram(Struct, frozen=True):
+    program: int
+    call: int
+    how: str
+    before: tuple[str, ...]
+    """The calls just before it, the nearest last."""
+
+
 class Found(Tagged, tag="finding", kw_only=True, gc=False):
     """A Damage, and where it was found."""
 
@@ -103,6 +111,31 @@ class Found(Tagged, tag="finding", kw_only=True, gc=False):
     wrong: int = 0
     sources: tuple[int, ...] = ()
     parts: tuple[Part, ...] = ()
+    place: InProgram | None = None
+
+
+class Streamed(Tagged, tag="stream", kw_only=True):
+    """What one rank has checked in stress programs. It counts only those that every rank has been through."""
+
+    launch: str = ""
+    menu: Spans
+    """The cases from which programs were drawn."""
+    favoured: list[str]
+    programs: int
+    """The number of the next."""
+    calls: int = 0
+    refused: int = 0
+    wrong: int = 0
+    """Calls. Only the first few have a record of their own."""
+    bytes: int = 0
+    seconds: float = 0
+    planted: int = 0
+    caught: int = 0
+    covered: dict[str, int] = field(default_factory=dict)
+    """`axis:value` -> calls."""
+    largest: int = 0
+    """Elements in a slot."""
+    deepest: int = 0
 
 
 class Repeats(Tagged, tag="repeats"):
@@ -181,7 +214,7 @@ class End(Tagged, tag="end", kw_only=True):
     """Stream -> lines."""
 
 
-RankRecord = Opened | Start | Found | Repeats | Fired | Digest | Software | Tally | End
+RankRecord = Opened | Start | Found | Repeats | Streamed | Fired | Digest | Software | Tally | End
 
 
 # In the journal.

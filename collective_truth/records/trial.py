@@ -6,11 +6,13 @@ from pathlib import Path
 import msgspec
 from msgspec import field
 
-from collective_truth.plan.model import DEFAULT_ROUTE
-from collective_truth.records.run import Fired, Found, Software, Tagged, Tally, to_line
+from collective_truth.plan.model import DEFAULT_ROUTE, Stress
+from collective_truth.records.run import Fired, Found, Software, Streamed, Tagged, Tally, to_line
 
 STARTING = ("start", "import", "init")
 """The phases before there is a communicator."""
+PROGRAM = "program "
+"""With its number, the phase of a stress program."""
 
 
 class Order(Tagged, tag=True):
@@ -41,6 +43,7 @@ class Order(Tagged, tag=True):
     trial: int = 0
     continuing: bool = False
     cases: list[str] = field(default_factory=list)
+    stress: Stress | None = None
     inject: tuple[str, ...] = ()
     lazy: bool = False
     reverse_devices: bool = False
@@ -100,7 +103,7 @@ class Complete(Tagged, tag=True):
     pass
 
 
-Event = Phase | Begin | Outcome | Probed | Raised | Complete | Found | Fired | Software | Tally
+Event = Phase | Begin | Outcome | Probed | Raised | Complete | Found | Fired | Streamed | Software | Tally
 read_event = msgspec.json.Decoder(Event).decode
 
 

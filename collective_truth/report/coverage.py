@@ -6,12 +6,13 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from collective_truth.analysis.result import Result
+from collective_truth.analysis.result import Result, StressTotals
 from collective_truth.analysis.summaries import digest_disagreements, digests_by_case, support_matrix, unchecked_cases
 from collective_truth.backends import backend_for
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
 from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES
 from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.plan.schedule import MANNERS
 from collective_truth.records.spans import from_mask
 from collective_truth.report import words
 from collective_truth.report.document import Section, Table, bullets
@@ -58,6 +59,46 @@ def digests_section(result: Result) -> Section:
     return Section("Sums that round (information: another order of addition is legitimate)", bullets(lines))
 
 
+_AXES = {"call": "Collectives", "dtype": "Dtypes", "op": "Ops", "size": "Sizes", "group": "Groups", "manner": "Manners"}
+
+
+def by_axis(totals: StressTotals) -> dict[str, dict[str, int]]:
+    axes: dict[str, dict[str, int]] = defaultdict(dict)
+    for key, calls in totals.covered.most_common():
+        axis, _, value = key.partition(":")
+        axes[axis][value] = calls
+    return dict(axes)
+
+
+def stress_section(result: Result) -> Section:
+    totals, axes = result.stress, by_axis(result.stress)
+    if not totals.programs:
+        return Section("", [])
+    lines = [
+        f"{words.count(totals.calls, 'call')} in {words.count(totals.programs, 'program')}, at {totals.rate:,.0f} a "
+        f"second; slots of up to {words.count(totals.largest, 'element')}, and up to {totals.deepest} async in flight.",
+        f"{totals.caught} of {words.count(totals.planted, 'bit')} flipped on purpose along the way were caught.",
+    ]
+    if totals.wrong:
+        lines.append(f"{words.count(totals.wrong, 'wrong result')}, counting each rank's.")
+    if result.call_bound:
+        lines.append(f"At 95% confidence, fewer than {words.one_in(result.call_bound)} calls of this mix go wrong.")
+    if totals.refused:
+        lines.append(f"{words.count(totals.refused, 'more call')} could not be checked, as they were refused.")
+    if not any(arm.is_for_stress for arm in result.plan.arms):
+        return Section("Calls back to back (`collective-truth stress` makes far more)", bullets(lines))
+    for axis, title in _AXES.items():
+        if axis in axes:
+            lines.append(f"{title}: {', '.join(f'{value} {calls:,}' for value, calls in axes[axis].items())}.")
+    rows = [
+        [arm.name, f"{own.calls:,}", f"{own.rate:,.0f}", f"{own.wrong:,}", words.one_in(own.bound)]
+        for arm in result.arms
+        for own in [arm.stress]
+    ]
+    table = [Table(["arm", "calls", "a second", "wrong", "wrong at most"], rows)] if len(rows) > 1 else []
+    return Section("Calls back to back", [*bullets(lines), *table])
+
+
 def untested_section(result: Result) -> Section:
     return Section("What was not tested", bullets(list(not_tested(result)), most=40))
 
@@ -67,6 +108,13 @@ _MODES = {
     "reused": "a buffer reused at once",
     "side_stream": "side streams",
     "graph": "graphs",
+}
+
+
+_AS_STREAMED: dict[tuple[str, object], str] = {
+    ("mode", "reused"): "manner:reused buffer",
+    ("in_place", None): "manner:in place",
+    ("offset", None): "manner:unaligned",
 }
 
 
@@ -80,12 +128,15 @@ def _untested_transports(result: Result) -> Iterator[str]:
         yield "Transports between GPUs: ranks shared one."
 
 
-def _untested_axes(cases: Sequence[Case], world: int) -> Iterator[str]:
-    """From the cases that were really checked."""
+def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> Iterator[str]:
+    """From the cases and calls that were really checked."""
 
     def absent(field: str, known: Iterable[Any]) -> list[Any]:
         used = {getattr(case, field) for case in cases}
-        return [value for value in known if value not in used]
+        return [value for value in known if value not in used and not streamed(field, value)]
+
+    def streamed(field: str, value: object = None) -> bool:
+        return stress.covered[_AS_STREAMED.get((field, value), f"{field}:{value}")] > 0
 
     collectives = absent("collective", COLLECTIVE_NAMES)
     forms = [call for call in absent("call", COLLECTIVES) if COLLECTIVES[call].name not in collectives]
@@ -100,9 +151,14 @@ def _untested_axes(cases: Sequence[Case], world: int) -> Iterator[str]:
         "Edge values": absent("values", VALUES),
     }
     options = {"group": "subgroups", "in_place": "in-place calls", "offset": "unaligned tensors"}
-    axes["Also"] = [text for field, text in options.items() if not any(getattr(case, field) for case in cases)]
+    unused = (field for field in options if not (streamed(field) or any(getattr(case, field) for case in cases)))
+    axes["Also"] = [options[field] for field in unused]
+    if stress.calls:
+        axes["In calls back to back"] = [manner for manner in MANNERS if not streamed("manner", manner)]
+    else:
+        axes["Also"].append("many calls back to back")
     yield from (f"{title}: {', '.join(values)}." for title, values in axes.items() if values)
-    yield f"Slots of more than {words.count(max((case.count for case in cases), default=0), 'element')}."
+    yield f"Slots of more than {words.count(max([stress.largest, *(case.count for case in cases)]), 'element')}."
 
 
 def not_tested(result: Result) -> Iterator[str]:
@@ -113,7 +169,7 @@ def not_tested(result: Result) -> Iterator[str]:
     if len(result.nodes) == 1:
         yield f"More than one node, or any world size but {plan.nproc}."
     checked = from_mask(reduce(or_, (arm.checked for arm in result.arms)))
-    yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], plan.nproc)
+    yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], result.stress, plan.nproc)
     for word in ("unsupported", "skipped"):
         for reason, names in unchecked_cases(result, word).items():
             named = words.some(names, 1 if word == "unsupported" else 12)

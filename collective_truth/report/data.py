@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
-from collective_truth.analysis.result import OUTCOMES, ArmResult, Break, Finding, Result
+from collective_truth.analysis.result import OUTCOMES, ArmResult, Break, Finding, Result, StressTotals
 from collective_truth.analysis.summaries import (
     bug_for,
     case_outcomes,
@@ -18,7 +18,7 @@ from collective_truth.analysis.summaries import (
 )
 from collective_truth.errors import require_known
 from collective_truth.plan.cases import parse_case
-from collective_truth.report.coverage import not_tested
+from collective_truth.report.coverage import by_axis, not_tested
 from collective_truth.report.words import replay_command
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def result_json(result: Result) -> dict[str, Any]:
         "shared_device": result.shared_device,
         "arms": [_arm(arm) for arm in result.arms],
         "findings": [_finding(result, finding) for finding in _listed(result.findings)],
-        "findings_total": len(result.findings),
+        "findings_total": result.findings_total,
         "finding_counts": _finding_counts(result),
         "controls": [asdict(control) for control in result.controls],
         "breaks": list(map(_break, result.breaks)),
@@ -63,6 +63,8 @@ def result_json(result: Result) -> dict[str, Any]:
         "suspect_hosts": suspects.hosts,
         "starts": sum(trial.starts for trial in result.trials),
         "cases_checked": result.cases_checked,
+        "calls": result.calls,
+        "stress": _stress(result.stress, result.call_bound),
         "bytes_checked": result.bytes_checked,
         "support": [
             {"collective": call, "op": op or None, "dtype": dtype, "outcome": outcome}
@@ -80,6 +82,11 @@ def result_json(result: Result) -> dict[str, Any]:
 
 def script_json(result: Result) -> dict[str, Any]:
     return {**to_builtins(result.header.script), "mapped": result.mapped}
+
+
+def _stress(totals: StressTotals, bound: float | None) -> dict[str, Any] | None:
+    counts = {name: value for name, value in vars(totals).items() if name != "covered"}
+    return {**counts, "rate": totals.rate, "bound": bound, "covered": by_axis(totals)} if totals.programs else None
 
 
 def _listed(findings: list[Finding]) -> list[Finding]:
@@ -114,6 +121,7 @@ def _arm(arm: ArmResult) -> dict[str, Any]:
         "observed": asdict(arm.observed),
         "notes": arm.notes,
         "cut": arm.cut,
+        "stress": _stress(arm.stress, arm.stress.bound),
     }
 
 
@@ -123,6 +131,7 @@ def _finding(result: Result, finding: Finding) -> dict[str, Any]:
     return {
         **{name: getattr(finding, name) for name in fields},
         "parts": to_builtins(finding.parts),
+        "place": to_builtins(finding.place),
         "known_bug": bug and bug.url,
         "replay": None if result.header.script else replay_command(result, finding),
     }

@@ -30,6 +30,9 @@ def _finding_item(result: Result, group: FindingGroup) -> Item:
         f"in {words.count(cases, 'case')}, on {words.ranks(finding.rank for finding in findings)}, under {arms}"
     )
     details = [f"{smallest.case}, rank {smallest.rank}: {smallest.summary}", *_evidence(smallest)]
+    if place := smallest.place:
+        details.append(f"It was call {place.call} of program {place.program}: {place.how}")
+        details += [f"{back} before: {call}" for back, call in enumerate(reversed(place.before[-3:]), 1)]
     if smallest.kind == "copy-broken" and smallest.collective:
         details.append(f"On this rank {KINDS['copy-broken']}.")
     if group.bug:

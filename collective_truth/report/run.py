@@ -15,7 +15,13 @@ from collective_truth.records.run import (
     Pin,
 )
 from collective_truth.report import words
-from collective_truth.report.coverage import digests_section, matrix_section, tuning_section, untested_section
+from collective_truth.report.coverage import (
+    digests_section,
+    matrix_section,
+    stress_section,
+    tuning_section,
+    untested_section,
+)
 from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, as_text, bullets
 from collective_truth.report.problems import breaks_section, findings_section, suspects_section
 
@@ -71,14 +77,19 @@ def headline(result: Result) -> str:
     starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
     if result.header.script and result.verdict != "inconclusive":
         return script_headline(result, result.header.script, starts)
+    of_stress = all(arm.is_for_stress for arm in result.plan.arms) and result.stress.calls
+    calls = f"{words.count(result.stress.calls, 'call')} back to back"
     if result.verdict == "clean":
+        seen, share = (calls, words.one_in(result.call_bound)) if of_stress else (starts, words.percent(result.bound))
         where = " in one arm" if len(result.arms) > 1 else ""
-        bound = f"which at 95% confidence still allows {words.percent(result.bound)} to fail{where}"
-        return "; ".join([f"CLEAN: corruption was not observed in {starts}, {bound}", *_thin_coverage(result)])
+        bound = f"which at 95% confidence still allows {share} to fail{where}"
+        return "; ".join([f"CLEAN: corruption was not observed in {seen}, {bound}", *_thin_coverage(result)])
     if result.verdict == "inconclusive":
         return f"INCONCLUSIVE: {result.doubts[0]}"
     if result.findings and all(finding.kind == "copy-broken" for finding in result.findings):
         return f"CORRUPT: plain host-device copies are broken in {wrong} of {starts}; the collective is not to blame"
+    if of_stress and result.stress.wrong:
+        return f"CORRUPT: {words.count(result.findings_total, 'wrong result')} in {calls}"
     return f"CORRUPT: wrong data in {wrong} of {starts}"
 
 
@@ -86,13 +97,17 @@ def _thin_coverage(result: Result) -> Iterator[str]:
     """What would make "clean" mean much less than it seems to."""
     if result.plan.nproc == 1:
         yield "there was one rank, so nothing was communicated"
+    if result.stress.refused > result.stress.calls:
+        yield f"{words.count(result.stress.refused, 'more call')} were refused"
     cases = list(map(parse_case, result.plan.cases))
     software = result.software
     own = {name: f for record in software for name, f in (record.overrides | record.idle_overrides).items()}
     meant = {
         function: [n for n, case in enumerate(cases) if name in case.row.functions] for name, function in own.items()
     }
-    for who, numbers in {**meant, "the library": list(range(len(cases)))}.items():
+    # The cases of stress ask for every dtype and op, many of which no library has.
+    whole = {} if result.plan.arms[0].is_for_stress else {"the library": list(range(len(cases)))}
+    for who, numbers in (meant | whole).items():
         checked = {arm.name: sum(arm.checked >> number & 1 for number in numbers) for arm in result.arms}
         arm, fewest = min(checked.items(), key=lambda entry: entry[1])
         if 2 * fewest < len(numbers):
@@ -121,6 +136,7 @@ def run_document(result: Result) -> Document:
         *(script_sections(result) if script else [findings_section(result)]),
         suspects_section(result),
         breaks_section(result),
+        stress_section(result),
         Section("Controls", bullets(list(_controls(result)))),
         *([] if script else [matrix_section(result)]),
         tuning_section(result),
@@ -210,6 +226,9 @@ def preview(plan: Plan, format: str) -> str:
         return json.dumps(asdict(plan))
     trials = sum(arm.repeats for arm in plan.arms)
     extent = f"trials for {plan.duration:g} s" if plan.duration else words.count(trials, "trial")
+    if (stress := plan.arms[0].stress) and not stress.brief:
+        limits = [stress.seconds and f"{stress.seconds:.3g} s", stress.calls and words.count(stress.calls, "call")]
+        extent += f", each with {' or '.join(limit for limit in limits if limit)} back to back after a list"
     title = f"{plan.name}: {extent} of {words.count(len(plan.cases), 'case')}, in {words.count(len(plan.arms), 'arm')}"
     lead = [
         Paragraph(f"{plan.backend}, {words.count(plan.nproc, 'rank')}, cold starts by {plan.cold}. Nothing was run.")

@@ -17,6 +17,10 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}" if share >= 0.095 else f"{share * 100:.2g}%"
 
 
+def one_in(share: float | None) -> str:
+    return "-" if share is None else f"1 in {int(1 / share):,}"
+
+
 def size(nbytes: float) -> str:
     power = min(4, max(0, (int(nbytes).bit_length() - 1) // 10))
     return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
@@ -66,9 +70,9 @@ def caption(result: Result) -> str:
 def replay_command(result: Result, finding: Finding | None = None) -> str:
     words = ["collective-truth", "replay", str(result.path)]
     if finding:
-        words += [
-            f"--arm={finding.arm}",
-            f"--trial={finding.trial}",
-            *([f"--case={finding.case}"] if finding.collective else []),
-        ]
+        words += [f"--arm={finding.arm}", f"--trial={finding.trial}"]
+        if finding.place:
+            words.append(f"--program={finding.place.program}")
+        elif finding.collective:
+            words.append(f"--case={finding.case}")
     return shlex.join(words)

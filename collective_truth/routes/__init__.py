@@ -45,6 +45,11 @@ class Route(ABC):
     def __init__(self, opening: Opening) -> None:
         self.opening = opening
 
+    @property
+    def orders_streams(self) -> bool:
+        """Whether the library itself keeps a communicator's calls in order, on whatever streams they are made."""
+        return False
+
     def obstacle(self, case: Case) -> str | None:
         """Why this route cannot make that case, which is then skipped. Every rank must say the same."""
         return None

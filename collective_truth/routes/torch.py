@@ -37,6 +37,10 @@ class TorchRoute(Route):
                 )
         self._group = dist.group.WORLD if group is None else group
 
+    @property
+    def orders_streams(self) -> bool:
+        return self.opening.backend.torch_backend == "nccl" and not self.opening.overrides
+
     def communicator(self, members: range | None) -> Any:
         return self._group if members is None else dist.new_group(list(members), PATIENCE)
 
@@ -49,7 +53,8 @@ class TorchRoute(Route):
         return case.row.call(self._functions, calls[0], **options)
 
     def wait(self, work: Any) -> None:
-        work.wait()
+        if not isinstance(work, torch.Tensor):  # a function that returns its result has finished
+            work.wait()
 
     def refusal(self, case: Case, error: Exception) -> str | None:
         # torch raises NotImplementedError for failures too, so only somebody's own code may decline with it.

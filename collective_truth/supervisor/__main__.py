@@ -33,6 +33,7 @@ from collective_truth.records.messages import (
     Close,
     Copies,
     Exit,
+    Going,
     Hello,
     Leaving,
     Message,
@@ -49,9 +50,9 @@ from collective_truth.records.messages import (
     receive,
     send,
 )
-from collective_truth.records.run import Opened
+from collective_truth.records.run import Opened, Streamed
 from collective_truth.records.spans import from_spans
-from collective_truth.records.trial import Order
+from collective_truth.records.trial import Event, Order
 from collective_truth.supervisor.pool import Pool, Recipe, Unkillable
 from collective_truth.supervisor.recorder import LaunchRecorder, RankFiles
 from collective_truth.supervisor.survey import survey
@@ -179,7 +180,13 @@ class Supervisor(Peers):
         interpreter = self._pool.take(self._recipe(message.start.arm), list(map(self._recipe, message.upcoming)))
         try:
             recorder = LaunchRecorder(self._files, message.start, order, numbers)
-            ending = Watchdog(interpreter, order, self).watch(recorder.on_event)
+
+            def on_event(event: Event) -> None:
+                recorder.on_event(event)
+                if isinstance(event, Streamed) and order.rank == 0:
+                    send(self._conductor, Going(event.calls, event.seconds))
+
+            ending = Watchdog(interpreter, order, self).watch(on_event)
             logs = {
                 stream: whole_lines(order.log(stream)) for stream in ("output", *self._backend.debug_file_variables)
             }
@@ -214,6 +221,7 @@ class Supervisor(Peers):
             trial=start.trial,
             continuing=start.attempt > 0,
             cases=cases,
+            stress=arm.stress_in(start.trial) if start.role == "trial" else None,
             inject=message.inject,
             lazy=arm.init == "lazy",
             reverse_devices=arm.device_order == "reversed",

@@ -19,13 +19,15 @@ from collective_truth.records.run import (
     Repeats,
     Software,
     Start,
+    Streamed,
     Tally,
 )
-from collective_truth.records.spans import Spans, to_spans
+from collective_truth.records.spans import Spans, from_spans, to_spans
 from collective_truth.records.trial import Begin, Event, Order, Outcome, Phase
 from collective_truth.supervisor.watchdog import Ending
 
 _LONGEST_MESSAGE = 2000
+_MOST_FIRINGS_IN_STRESS = 2000
 
 
 class RankFiles:
@@ -78,6 +80,7 @@ class LaunchRecorder:
         self._software = Software() if order.script else None
         self._bytes = self._firings = 0
         self.wrong = False
+        self.streamed: Streamed | None = None
         files.record(start)
 
     @property
@@ -93,8 +96,11 @@ class LaunchRecorder:
             case Phase(name):
                 self._phase, self._position = name, None
             case Found():
-                self._found(replace(event, launch=self._launch, role=self._role, case=self._case))
-            case Fired():
+                self._found(replace(event, launch=self._launch, role=self._role, case=event.case or self._case))
+            case Streamed():
+                menu = to_spans(sorted(self._numbers[position] for position in from_spans(event.menu)))
+                self.streamed = replace(event, launch=self._launch, menu=menu)
+            case Fired() if self.streamed is None or self._firings < _MOST_FIRINGS_IN_STRESS:
                 self._firings += 1
                 self._files.record(replace(event, launch=self._launch, case=self._case, number=self._firings))
             case Tally():
@@ -140,6 +146,8 @@ class LaunchRecorder:
         files, order = self._files, self._order
         for repeats in self._repeats.values():
             files.record(repeats)
+        if self.streamed:
+            files.record(self.streamed)
         if software := self._software:
             hashes = {path: library_hash(path) if order.local_rank == 0 else None for path in software.libraries}
             distrust = software.kernel_distrust and files.without_secrets(software.kernel_distrust)

@@ -31,7 +31,9 @@ def run_audit(
     require_empty(folder)
     ours = _reused(reuse, request) if reuse else _selftest(request, folder / "ours", progress)
     plan = ours.plan
-    request = replace(request, backends=(plan.backend,), nproc=plan.nproc, arms=fault_arms(range(plan.nproc)))
+    request = replace(
+        request, backends=(plan.backend,), nproc=plan.nproc, arms=fault_arms(range(plan.nproc), sequences=False)
+    )
     return run_script(script, replace(request, name="audit"), folder / "script", progress), ours
 
 
@@ -46,7 +48,7 @@ def _selftest(request: Request, folder: Path, progress: Progress) -> Result:
 def _reused(folder: Path, request: Request) -> Result:
     ours = load(folder)
     plan = ours.plan
-    if ours.header.script or plan.nproc < 2 or plan.injections != _faults(plan.nproc):
+    if ours.header.script or plan.nproc < 2 or not set(plan.injections) >= set(_faults(plan.nproc)):
         raise UsageError(f"{folder} is not a self-test of this release. Make one with: collective-truth selftest")
     if request.nproc not in (None, plan.nproc) or (request.backends and plan.backend not in candidates(request)):
         raise UsageError(
@@ -56,7 +58,7 @@ def _reused(folder: Path, request: Request) -> Result:
 
 
 def _faults(world: int) -> list[str]:
-    return [spec for arm in fault_arms(range(world)) for spec in arm.inject]
+    return [spec for arm in fault_arms(range(world), sequences=False) for spec in arm.inject]
 
 
 def _tally(rows: Iterable[FaultRow | None]) -> dict[str, int]:

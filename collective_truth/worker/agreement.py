@@ -18,9 +18,10 @@ class NoAgreement(Exception):
 
 class Agreement:
     def __init__(self, store: dist.Store, held: Sequence[int], patience: float) -> None:
-        """It speaks for all the ranks that this process holds, but has one vote."""
+        """It speaks for all the ranks that this process holds."""
         self._store, self._held, self._patience = store, held, patience
         self._keys: set[str] = set()
+        self._older: set[str] = set()
         self._ballots = 0
 
     def gather(self, topic: str, mine: str, ranks: Sequence[int], at_most: float = math.inf) -> list[str]:
@@ -39,7 +40,7 @@ class Agreement:
         self._ballots += 1
         count, result = f"vote/{self._ballots}", f"result/{self._ballots}"
         self._keys.update((count, result))
-        total = self._store.add(count, 1 if yes else 1 + _NO)
+        total = self._store.add(count, len(self._held) + (0 if yes else _NO))
         if total % _NO == world:
             verdict = "yes" if total == world else "no"
         else:
@@ -49,6 +50,14 @@ class Agreement:
         if decided == b"absent":
             raise NoAgreement("not every rank answered in time")
         return decided == b"yes"
+
+    def tidy(self) -> None:
+        """After a vote. Everyone has then read all from before the last tidying, so those keys can go."""
+        for key in self._older:
+            owner = int(key.rpartition("/")[2]) if key.startswith("agree/") else 0
+            if owner in self._held:
+                self._store.delete_key(key)
+        self._older, self._keys = self._keys, set()
 
     def leave(self, ranks: Sequence[int]) -> None:
         """The first rank goes last, since it may be the store's server, and takes every key away."""

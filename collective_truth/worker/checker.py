@@ -102,13 +102,17 @@ class Checker:
         try:
             return self._without_call(case, group) if case.mode == NO_CALL else self._rounds(case, group)
         except _Refused as refused:
-            try:
-                self.agreement.gather(f"refused/{case.id}", "", group.ranks, at_most=REFUSAL_SECONDS)
-            except NoAgreement as silence:
-                raise LoneRefusal(f"this rank refused the call ({refused}), but had {silence}") from refused.__cause__
-            self.route.recover(case, group.communicator)
+            self.agree_on_refusal(case, str(refused), case.id)
             self._refused.add(case)
             return dict.fromkeys(ranks, Outcome("unsupported", detail=str(refused)))
+
+    def agree_on_refusal(self, case: Case, reason: str, occasion: str) -> None:
+        group = self.group(case.group)
+        try:
+            self.agreement.gather(f"refused/{occasion}", "", group.ranks, at_most=REFUSAL_SECONDS)
+        except NoAgreement as silence:
+            raise LoneRefusal(f"this rank refused the call ({reason}), but had {silence}") from silence
+        self.route.recover(case, group.communicator)
 
     def _fits(self, case: Case, group: Group) -> bool:
         world = len(group.ranks)
@@ -199,7 +203,7 @@ def _operand(blueprints: list[Blueprint], memories: list[torch.Tensor], group: G
         inputs = views(memory, case.dtype, blueprint.inputs)
         outputs = inputs if blueprint.outputs is blueprint.inputs else views(memory, case.dtype, blueprint.outputs)
         calls.append(Call(blueprint.shape, inputs, outputs, group.ranks, group.communicator))
-    return Operand(case, calls, memories)
+    return Operand(case, calls, memories, [each.memory.device for each in group.held])
 
 
 def _digest(output: torch.Tensor) -> str:

@@ -1,5 +1,6 @@
 """Carries out a program's steps. It knows neither truth nor any library."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -20,6 +21,10 @@ class Operand(NamedTuple):
     case: Case
     calls: Sequence[Call]
     memories: Sequence[torch.Tensor]
+    devices: Sequence[Device]
+
+
+LATE_SECONDS = 0.002
 
 
 class Executor:
@@ -44,21 +49,23 @@ class Executor:
         for do, number, other in pending:
             match do:
                 case "issue":
-                    route.issue(operands[number].case, operands[number].calls, True)
-                    self.issued += 1
+                    self.issue(number, True)
                 case "start":
-                    self._works[number] = route.issue(operands[number].case, operands[number].calls, False)
-                    self.issued += 1
+                    self.issue(number, False)
                 case "wait":
-                    route.wait(self._works.pop(number))
-                case "produce":
-                    self._copy(operands[other], operands[number])
+                    if number in self._works:
+                        route.wait(self._works.pop(number))
+                case "produce" | "produce early":
+                    self._copy(operands[other], operands[number], early=do != "produce")
                 case "consume":
                     self._copy(operands[number], operands[other])
                 case "stream":
-                    self._streams.close()
-                    for device in self._devices if number else ():
-                        self._streams.enter_context(device.on_stream(number))
+                    self._go_to(number)
+                case "arrive late":
+                    self._arrive_late(number)
+                case "load":
+                    for device in self._devices:
+                        device.start_load()
                 case "delay":
                     for device in self._devices:
                         device.keep_busy()
@@ -73,9 +80,32 @@ class Executor:
                 case _:
                     raise ValueError(f"unknown step {do!r}")
 
-    def _copy(self, target: Operand, source: Operand) -> None:
-        for device, into, out_of in zip(self._devices, target.memories, source.memories, strict=True):
-            device.copy(into, out_of)
+    def issue(self, number: int, blocking: bool) -> None:
+        operand = self._operands[number]
+        if operand.calls:
+            work = self._route.issue(operand.case, operand.calls, blocking)
+            self.issued += 1
+            if not blocking:
+                self._works[number] = work
+
+    def _go_to(self, stream: int) -> None:
+        marks = [device.mark() for device in self._devices if self.issued and not self._route.orders_streams]
+        self._streams.close()
+        for device in self._devices if stream else ():
+            self._streams.enter_context(device.on_stream(stream))
+        for follow in marks:
+            follow()
+
+    def _arrive_late(self, rank: int) -> None:
+        for held, device in zip(self._route.opening.ranks, self._devices, strict=True):
+            if held == rank:
+                if device.has_streams:  # the host runs ahead, so its delay alone may never reach the device
+                    device.keep_busy()
+                time.sleep(LATE_SECONDS)
+
+    def _copy(self, target: Operand, source: Operand, early: bool = False) -> None:
+        for device, into, out_of in zip(target.devices, target.memories, source.memories, strict=True):
+            (device.copy_early if early else device.copy)(into, out_of)
 
     def _sync(self) -> None:
         for device in self._devices:

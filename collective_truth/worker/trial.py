@@ -29,6 +29,7 @@ from collective_truth.routes.torch import PATIENCE
 from collective_truth.worker.agreement import Agreement
 from collective_truth.worker.checker import Checker, HeldRank
 from collective_truth.worker.overrides import OVERRIDES
+from collective_truth.worker.stream import Stream
 
 
 def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool, preloaded: list[str]) -> None:
@@ -37,7 +38,7 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
     events.emit(Phase("init"))
     os.environ.update(RANK=str(me), WORLD_SIZE=str(world), LOCAL_RANK=str(order.local_rank))
     store, held, all_events, trial = _store(order.store), [me], [events], None
-    processes = Agreement(store, [me], math.inf)
+    processes = Agreement(dist.PrefixStore("processes", store), [me], math.inf)
     if route_for(order.route).holds_node:
         # The node's first rank does everything, and writes the others' events. Their processes only wait.
         held = [at for at, rank in enumerate(order.members) if rank in order.node_ranks]
@@ -45,6 +46,7 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
     if me == held[0]:
         trial = _Trial(order, backend, store, held, all_events)
         trial.check_cases()
+        trial.stress()
         trial.conclude(opened_early, preloaded)
     # A rank's call can return while its library is still sending. If it left now, the others would hang.
     processes.vote(True, world)
@@ -70,6 +72,8 @@ class _Trial:
         self._order, self._backend, self._events = order, backend, events
         self._failures = [0] * len(ranks)
         self._checked: set[str] = set()
+        self._unchecked = 0
+        """A mask of the order's cases."""
         places = [order.local_rank + order.members[rank] - order.rank for rank in ranks]
         devices = [Device.select(str(order.device), at, order.reverse_devices, order.sharers) for at in places]
         logged = _LogTail([order.log(stream) for stream in backend.debug_file_variables]).new_text
@@ -95,8 +99,20 @@ class _Trial:
             for at, outcome in enumerate(self.checker.run(case := parse_case(text))):
                 self._events[at].emit(outcome)
                 self._failures[at] += outcome.word == "wrong"
+                self._unchecked |= (outcome.word not in ("pass", "wrong")) << position
                 if outcome.nbytes:
                     self._checked.add(case.call)
+
+    def stress(self) -> None:
+        order = self._order
+        if not order.stress:
+            return
+        stream = Stream(self.checker, order.stress, [events.emit for events in self._events])
+        checked = (1 << len(order.cases)) - 1 - self._unchecked
+        stream.run(order.cases, checked, {call for name in OVERRIDES for call in CALLED_BY[name]}, any(self._failures))
+        for at, record in enumerate(stream.records):
+            self._failures[at] += record.wrong
+            self._checked.update(key.removeprefix("call:") for key in record.covered if key.startswith("call:"))
 
     def conclude(self, opened_early: bool, preloaded: list[str]) -> None:
         self._tell_all(Phase("round trip"))

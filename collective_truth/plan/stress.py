@@ -1,0 +1,227 @@
+"""Seeded random programs: what they may draw from, and how they are drawn.
+
+Each program keeps to a few collectives, types, sizes and ways of calling, chosen anew for each. A fault that needs many
+like calls, or two rare things at once, is met far sooner so than in one even mix of everything.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count
+from random import Random
+
+from collective_truth.errors import UsageError
+from collective_truth.plan.cases import GROUPS, NO_CALL, Case, parse_case
+from collective_truth.plan.collectives import COLLECTIVES, RankShape
+from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.plan.model import PlannedCall, Stress
+from collective_truth.plan.schedule import FED_CALLS, can_feed
+from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
+from collective_truth.plan.suites import grid
+
+KIB, MIB = 1 << 10, 1 << 20
+
+_CALL_WEIGHTS = {"all_reduce": 16, "all_gather.single": 4, "reduce_scatter.single": 4, "all_to_all.single": 2}
+_DTYPE_WEIGHTS = {"bfloat16": 8, "float16": 4, "float32": 8}
+_OP_WEIGHTS = {None: 12, "sum": 12, "avg": 2}
+_FAVOUR = 6
+"""For a user's own function."""
+_HIDDEN_SIZES = (768, 1024, 2048, 2880, 4096, 5120, 7168, 8192)
+_BUCKETS = (MIB, 25 * MIB)
+"""DDP's first, and its others."""
+_BYTES = {"small": (1, 32 * KIB), "medium": (32 * KIB, MIB), "large": (MIB, 48 * MIB)}
+_SIZE_MIXES = {
+    ("small",): 9,
+    ("small", "small", "small", "medium"): 3,
+    ("medium",): 1,
+    ("large", "small", "small"): 3,
+    ("large",): 1,
+}
+
+
+def menu_cases(
+    world: int, collectives: Sequence[str], dtypes: Sequence[str], counts: Sequence[int], exact: Sequence[str]
+) -> list[Case]:
+    """One isolated call of each kind, and of each way of calling. Programs draw only what the library then took."""
+    if exact:
+        kinds = list(map(parse_case, exact))
+        if odd := next((case for case in kinds if case.layout or case.values or case.mode == NO_CALL), None):
+            raise UsageError(f"stress leaves layouts and edge values to their suites. Give {odd.id} to `run`")
+        kinds = [replace(case, mode=None) for case in kinds]
+    else:
+        names = collective_names(collectives)
+        rows = [row for row in COLLECTIVES.values() if not names or {row.name, row.id}.intersection(names)]
+        kinds = list(grid(rows, dtype_names(dtypes) or DTYPES, parse_counts(counts) or [1024], OPS))
+        # torch gets this one wrong every time (pytorch 190745), which would end each run on a GPU at its start.
+        kinds = [case for case in kinds if (case.dtype, case.op) != ("bfloat16", "premul_sum")]
+    if not (usable := [case for case in kinds if not case.obstacle(world)]):
+        raise UsageError(f"no case is left to run. For {kinds[0].id}, {kinds[0].obstacle(world)}")
+    cases = []
+    for call in dict.fromkeys(case.call for case in usable):
+        own = sorted((case for case in usable if case.call == call), key=_weight, reverse=True)
+        ways = [replace(own[0], mode=mode) for mode in ("late", "side_stream", "graph")]
+        if not exact:
+            ways += [replace(own[0], in_place=True), *(replace(own[0], group=group) for group in GROUPS)]
+        cases += [*own, *(case for case in ways if not case.obstacle(world))]
+    return list(dict.fromkeys(cases))
+
+
+def size_class(nbytes: int) -> str:
+    """Of a slot."""
+    return next((name for name, (_, high) in _BYTES.items() if nbytes <= high), "large") if nbytes else "empty"
+
+
+def _weight(case: Case) -> int:
+    return _DTYPE_WEIGHTS.get(case.dtype, 1) * _OP_WEIGHTS.get(case.op, 1)
+
+
+@cache
+def _slots(call: str, world: int) -> int:
+    """On the rank that has the most."""
+    row, root = COLLECTIVES[call], RankShape(0, world, 0, 1)
+    return len(row.sends(root)) + (0 if row.overwrites else len(row.receives(root)))
+
+
+class Menu:
+    """`checked` are the cases that every rank has checked, and `favoured` the calls that go to a user's function."""
+
+    def __init__(
+        self, checked: Iterable[str], favoured: Collection[str], stress: Stress, world: int, on_host: bool
+    ) -> None:
+        cases = [case for case in map(parse_case, sorted(checked)) if not (case.layout or case.values)]
+        self.stress, self.world, self.on_host = stress, world, on_host
+        self.kinds: dict[str, list[Case]] = {}
+        self.ways: dict[str, set[str]] = {}
+        """By call: the modes and groups that it has, and `in_place`."""
+        for case in cases:
+            ways = self.ways.setdefault(case.call, set())
+            ways.update(filter(None, (case.mode, "in_place" if case.in_place else None)))
+            if case.group and len(case.members(world)) > 1:
+                ways.add(case.group)
+            kind = case if stress.exact else Case(case.call, case.dtype, 0, case.op, case.root and 0)
+            if not case.mode and (stress.exact or not case.group) and kind not in self.kinds.get(case.call, ()):
+                self.kinds.setdefault(case.call, []).append(kind)
+        self.weights = [_CALL_WEIGHTS.get(call, 1) * (_FAVOUR if call in favoured else 1) for call in self.kinds]
+        self.kind_weights = {call: list(map(_weight, kinds)) for call, kinds in self.kinds.items()}
+
+    def program(self, trial: str, number: int) -> Sequence[PlannedCall]:
+        """`trial` names the seed, arm and trial."""
+        return self.stress.script or _Draw(self, Random(f"{trial}/{number}")).program()
+
+
+class _Draw:
+    def __init__(self, menu: Menu, random: Random) -> None:
+        self._menu, self._random, brief = menu, random, menu.stress.brief
+        self._length = 128 if brief else random.choice((256, 512))
+        self._largest = 8 * MIB if brief else 64 * MIB
+        self._room = 16 * MIB if brief else random.choice((32, 32, 128)) * MIB
+        self._sizes = random.choices(list(_SIZE_MIXES), list(_SIZE_MIXES.values()))[0]
+        self._calls = random.choices(list(menu.kinds), menu.weights, k=random.choice((1, 1, 2, 4, 8)))
+        self._kinds = [self._kind(random.choice(self._calls)) for _ in range(random.choice((1, 2, 4, 8)))]
+        self._unaligned, self._streams = self._chance(0.3), self._chance(0.2) and self._all_have("side_stream")
+        self._groups = not self._streams and self._chance(0.2)
+
+    def _chance(self, share: float) -> bool:
+        return self._random.random() < share
+
+    def _all_have(self, way: str) -> bool:
+        """Point-to-point calls may use communicators of their own, which must not run beside another."""
+        return all(way in self._menu.ways[kind.call] and not kind.row.pairwise for kind in self._kinds)
+
+    def _kind(self, call: str) -> Case:
+        return self._random.choices(self._menu.kinds[call], self._menu.kind_weights[call])[0]
+
+    def _count(self, kind: Case, size: str) -> int:
+        random, itemsize = self._random, DTYPES[kind.dtype].itemsize
+        if self._menu.stress.counts:
+            return random.choice(self._menu.stress.counts)
+        low, high = (max(1, nbytes // itemsize) for nbytes in _BYTES[size])
+        high = max(1, min(high, self._largest // itemsize // _slots(kind.call, self._menu.world)))
+        anywhere = int(low * (high / low) ** random.random())
+        hidden, vector = random.choice(_HIDDEN_SIZES), max(1, 16 // itemsize)
+        choices = (
+            anywhere,
+            (1 << anywhere.bit_length()) + random.choice((-1, 0, 0, 1)),
+            anywhere // vector * vector + random.choice((-1, 0, 0, 1)),
+            max(1, anywhere // hidden) * hidden,
+            random.randrange(65) if size == "small" else random.choice(_BUCKETS) // itemsize,
+        )
+        return max(0, min(random.choice(choices), high))
+
+    def _shape(self, kind: Case, size: str) -> Case:
+        random, menu = self._random, self._menu
+        if menu.stress.exact:
+            return kind
+        ways = menu.ways[kind.call]
+        group = random.choice([None, *(name for name in GROUPS if name in ways)]) if self._groups else None
+        shape = replace(
+            kind,
+            count=self._count(kind, size),
+            offset=random.choice((0, 1, 3, random.randrange(64))) if self._unaligned else 0,
+            in_place="in_place" in ways and self._chance(0.25),
+            group=group,
+        )
+        return replace(shape, root=random.randrange(len(shape.members(menu.world)))) if kind.row.rooted else shape
+
+    def program(self) -> list[PlannedCall]:
+        random, world = self._random, self._menu.world
+        number = max(len(self._sizes), random.choice((1, 2, 6, 12, 24)))
+        shapes = [self._shape(random.choice(self._kinds), self._sizes[at % len(self._sizes)]) for at in range(number)]
+        footprints: dict[str, int] = {}
+        calls: list[PlannedCall] = []
+        used = 0
+        for call in self._replays(shapes) if self._all_have("graph") and self._chance(0.25) else self._plain(shapes):
+            if call.case not in footprints:
+                case = parse_case(call.case)
+                footprints[call.case] = case.count * DTYPES[case.dtype].itemsize * _slots(case.call, world)
+            used += footprints[call.case]
+            if len(calls) == self._length or (used > self._room and len(calls) > 1):
+                break
+            calls.append(call)
+        return calls
+
+    def _replays(self, shapes: list[Case]) -> Iterator[PlannedCall]:
+        early = self._chance(0.5)
+        graph = [shape for shape in shapes if shape.op != "premul_sum"][:8]
+        if not graph:
+            yield from self._plain(shapes)
+        for replay in count(1):
+            yield from (PlannedCall(shape.id, replay=replay, early=early) for shape in graph)
+
+    def _plain(self, shapes: list[Case]) -> Iterator[PlannedCall]:
+        random, menu, chance = self._random, self._menu, self._random.random
+        buffers = random.choice((0, 0, 1, 1, 2, 4))
+        depth, share_async = random.choice((0, 0, 0, 2, 8, 32)), random.choice((0.5, 1))
+        in_order, stay = self._chance(0.5), random.choice((0, 0, 0.7, 0.97))
+        late, busy = (0.02 if self._chance(0.15) else 0 for _ in range(2))
+        early = not menu.on_host and self._chance(0.3)
+        gathers = {shape.id: self._gather_of(shape) for shape in shapes} if self._chance(0.15) else {}
+        shape = shapes[0]
+        while True:
+            lag = depth if depth and "late" in menu.ways[shape.call] and chance() < share_async else 0
+            gather = gathers.get(shape.id)
+            call = PlannedCall(
+                shape.id,
+                buffer=1 + int(chance() * buffers) if buffers and not gather else 0,
+                lag=lag if in_order or not lag else 1 + int(chance() * lag),
+                stream=int(chance() * 3) if self._streams else 0,
+                late=random.randrange(menu.world) if late and chance() < late else None,
+                busy=bool(busy) and chance() < busy,
+                early=early and bool(buffers) and not gather,
+            )
+            yield call
+            if gather:
+                yield PlannedCall(gather, stream=call.stream, fed=True)
+            if chance() >= stay:
+                shape = shapes[int(chance() * len(shapes))]
+
+    def _gather_of(self, shape: Case) -> str | None:
+        """What sends a reduction's result on, as sharded training does."""
+        menu = self._menu
+        for call in FED_CALLS:
+            gather, ways = Case(call, shape.dtype, shape.count, group=shape.group), menu.ways.get(call, set())
+            needed = {*filter(None, [shape.group, self._streams and "side_stream"])}
+            known = (gather if menu.stress.exact else Case(call, shape.dtype, 0)) in menu.kinds.get(call, ())
+            if known and needed <= ways and can_feed(shape, gather):
+                return gather.id
+        return None

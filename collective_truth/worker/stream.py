@@ -1,0 +1,269 @@
+"""Stress: program after program on a warm communicator, with every call checked and controls along the way."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import asdict
+
+from collective_truth.memory import buffers
+from collective_truth.oracle.findings import Damage
+from collective_truth.oracle.stock import Stock
+from collective_truth.plan.cases import Case, parse_case
+from collective_truth.plan.collectives import ALL
+from collective_truth.plan.dtypes import DTYPES
+from collective_truth.plan.model import PlannedCall, Stress
+from collective_truth.plan.schedule import Schedule, count_manners, describe, is_fed
+from collective_truth.plan.stress import MIB, Menu, size_class
+from collective_truth.records.run import Found, InProgram, Streamed
+from collective_truth.records.spans import from_mask, to_spans
+from collective_truth.records.trial import PROGRAM, Event, Phase
+from collective_truth.worker.batch import Arena, Batch
+from collective_truth.worker.checker import Checker
+from collective_truth.worker.executor import Executor, Operand
+
+_CONTROL_EVERY = 16
+"""Programs."""
+_DETAILED_IN_A_PROGRAM, _DETAILED = 8, 64
+_CALLS_NAMED_BEFORE = 8
+_BARREN_PROGRAMS = 200
+"""In a row, with every call refused, after which it ends."""
+_KERNEL_THRESHOLD = 4 * MIB
+"""Far below a case's, since the kernel is loaded once for many calls."""
+
+
+class _Control(NamedTuple):
+    role: str
+    offset: int
+    element: int
+
+    def is_all_of(self, damage: Damage | None) -> bool:
+        parts = damage.parts if damage and damage.wrong == 1 else ()
+        return [(part.role, part.samples[0].index) for part in parts] == [(self.role, self.element)]
+
+
+class _ProgramExecutor(Executor):
+    """A function may decline a call for its size or alignment. All ranks then leave that case out of the program."""
+
+    def __init__(self, checker: Checker, operands: Sequence[Operand], number: int, pulse: Callable[[], None]) -> None:
+        super().__init__(checker.route, [held.memory.device for held in checker.held], operands)
+        self._checker, self._number, self._pulse = checker, number, pulse
+        self._taken: set[str] = set()
+        self.refused: set[str] = set()
+
+    def issue(self, number: int, blocking: bool) -> None:
+        case = self._operands[number].case
+        if case.id in self.refused:
+            return
+        try:
+            super().issue(number, blocking)
+        except Exception as error:
+            if case.id in self._taken or not (reason := self._route.refusal(case, error)):
+                raise
+            self._checker.agree_on_refusal(case, reason, f"{self._number}/{case.id}")
+            self.refused.add(case.id)
+        self._taken.add(case.id)
+        self._pulse()
+
+
+class Stream:
+    def __init__(self, checker: Checker, stress: Stress, emitters: Sequence[Callable[[Event], None]]) -> None:
+        """There is one emitter for each held rank."""
+        self._checker, self._stress, self._emitters = checker, stress, emitters
+        self._on_host = checker.held[0].memory.device.is_host
+        self._arenas = [Arena(held.memory) for held in checker.held]
+        self._recent: deque[PlannedCall] = deque(maxlen=_CALLS_NAMED_BEFORE)
+        self._random = Random()
+        self._controls_due: list[set[bool]] = [set() for _ in emitters]
+        """For each held rank: whether among the small calls, or the others."""
+        self._detailed = [0] * len(emitters)
+        self._phase, self._next_pulse, self._next_report = Phase("stress"), 0.0, 0.0
+        self.records: list[Streamed] = []
+
+    def run(self, cases: Sequence[str], checked: int, favoured: Collection[str], failed: bool) -> None:
+        """`checked` is a mask of the `cases` that this process has checked."""
+        self._pulse()
+        if (menu := self._agree_on_menu(cases, checked, favoured, failed)) is None:
+            return
+        self._load_kernels()
+        stress, first, started, barren = self._stress, self.records[0], time.monotonic(), 0
+        while True:
+            before = first.calls
+            wrong = self._program(menu.program(self._checker.trial, first.programs), started)
+            barren = 0 if first.calls > before else barren + 1
+            reached = ((first.seconds, stress.seconds), (first.calls, stress.calls), (first.programs, stress.programs))
+            done = barren == _BARREN_PROGRAMS or any(limit is not None and now >= limit for now, limit in reached)
+            # No library promises a result when a peer fails, so nothing counts until all have got this far.
+            go_on = self._all_say(not done and (stress.keep_going or not any(wrong)))
+            self._report(wrong, last=not go_on)
+            if not go_on:
+                return
+
+    def _all_say(self, yes: bool) -> bool:
+        agreement = self._checker.agreement
+        answer = agreement.vote(yes, len(self._checker.world), math.inf)  # a hang is the watchdog's
+        agreement.tidy()
+        return answer
+
+    def _agree_on_menu(
+        self, cases: Sequence[str], checked: int, favoured: Collection[str], failed: bool
+    ) -> Menu | None:
+        checker, stress = self._checker, self._stress
+        if not self._all_say(stress.keep_going or not failed):
+            return None
+        for mask in checker.agreement.gather("menu", f"{checked:x}", checker.world):
+            checked &= int(mask, 16)
+        positions = from_mask(checked)
+        menu = Menu([cases[at] for at in positions], favoured, stress, len(checker.world), self._on_host)
+        start = {"menu": to_spans(positions), "favoured": sorted(favoured), "programs": stress.first_program}
+        self.records = [Streamed(**start) for _ in self._emitters]  # type: ignore[arg-type]
+        self._report([[] for _ in self._emitters], last=True)
+        return menu if menu.kinds or stress.script else None
+
+    def _load_kernels(self) -> None:
+        """Now, because a kernel that is first loaded while a collective spins can deadlock."""
+        for held in self._checker.held:
+            memory, device = held.memory, held.memory.device
+            if device.torch_device.type in buffers.KERNEL_DEVICES and not self._stress.brief:
+                memory.kernel_threshold = min(memory.kernel_threshold, _KERNEL_THRESHOLD)
+                with suppress(ImportError):  # without Triton, the runtime copies
+                    from collective_truth.memory import producer
+
+                    producer.install(device)
+            device.start_load()
+            device.synchronize()
+
+    def _pulse(self) -> None:
+        """Tells the watchdog that calls still return."""
+        if (now := time.monotonic()) >= self._next_pulse:
+            self._next_pulse = now + 0.25
+            for emit in self._emitters:
+                emit(self._phase)
+
+    def _program(self, calls: Sequence[PlannedCall], started: float) -> list[list[Found]]:
+        """Each held rank's findings."""
+        checker, number = self._checker, self.records[0].programs
+        self._phase, self._next_pulse = Phase(f"{PROGRAM}{number}"), 0.0
+        self._pulse()
+        schedule, stock = Schedule(calls, self._on_host), Stock(f"{checker.trial}/{number}")
+        batches = [
+            Batch(checker, held, arena, stock, calls, list(schedule.spares))
+            for held, arena in zip(checker.held, self._arenas, strict=True)
+        ]
+        operands = _operands(calls, schedule, batches)
+        for batch in batches:
+            batch.fill()
+        checker.route.opening.logged()  # earlier lines are no reason for these calls
+        executor = _ProgramExecutor(checker, operands, number, self._pulse)
+        executor.run(schedule.steps)
+        refused = {at for at, call in enumerate(calls) if call.case in executor.refused} if executor.refused else set()
+        refused |= {at + 1 for at in refused if at + 1 < len(calls) and is_fed(calls, at + 1)}
+        wrong = [self._judge(held, batch, calls, refused) for held, batch in enumerate(batches)]
+        made = [call for at, call in enumerate(calls) if at not in refused] if refused else calls
+        for record, batch in zip(self.records, batches, strict=True):
+            _count(record, made, batch, refused)
+            record.deepest = max(record.deepest, schedule.deepest)
+            record.programs, record.seconds = number + 1, round(time.monotonic() - started, 3)
+        self._recent.extend(made[-_CALLS_NAMED_BEFORE:])
+        return wrong
+
+    def _judge(self, held: int, batch: Batch, calls: Sequence[PlannedCall], refused: set[int]) -> list[Found]:
+        record = self.records[held]
+        found: list[Found] = []
+        controls = self._plant(held, batch, refused)
+        for at in batch.to_examine():
+            if at in refused:
+                continue
+            damage = batch.damage(at)
+            if control := controls.get(at):
+                batch.flip(at, control.offset)
+                with_control, damage = damage, batch.damage(at)
+                record.caught += control.is_all_of(with_control) or damage is not None
+            self._pulse()
+            if damage is None:
+                continue
+            record.wrong += 1
+            if len(found) < _DETAILED_IN_A_PROGRAM and self._detailed[held] < _DETAILED:
+                self._detailed[held] += 1
+                made = (call for earlier, call in enumerate(calls[:at]) if earlier not in refused)
+                before = tuple(map(describe, [*self._recent, *made][-_CALLS_NAMED_BEFORE:]))
+                place = InProgram(record.programs, at, describe(calls[at]), before)
+                found.append(Found(**asdict(damage), case=calls[at].case, place=place))
+        return found
+
+    def _plant(self, held: int, batch: Batch, refused: set[int]) -> dict[int, _Control]:
+        """Flips a bit in the finished memory of a small call and of another, which are judged differently."""
+        record, due, random, controls = self.records[held], self._controls_due[held], self._random, {}
+        if (record.programs - self._stress.first_program) % _CONTROL_EVERY == 0:
+            due.update((True, False))
+        for small in list(due):
+            if not (calls := [at for at in batch.shapes if (at in batch.stamped) == small and at not in refused]):
+                continue
+            blueprint = batch.blueprint(at := random.choice(calls))
+            lenient = blueprint.truth.case.op and blueprint.truth.reduction(ALL).leniency
+            regions = [
+                r for r in blueprint.regions if r.after and r.after.nbytes and not (lenient and r.role == "output")
+            ]
+            outputs = [region for region in regions if region.role == "output"]
+            region = random.choice(outputs if outputs and (not record.planted or random.random() < 0.5) else regions)
+            itemsize = blueprint.truth.elements.itemsize
+            element = random.randrange(region.before.nbytes // itemsize)
+            controls[at] = _Control(region.role, region.offset + element * itemsize, element)
+            batch.flip(at, controls[at].offset)
+            record.planted += 1
+            due.remove(small)
+        return controls
+
+    def _report(self, wrong: list[list[Found]], last: bool) -> None:
+        if not (last or any(wrong) or time.monotonic() >= self._next_report):
+            return
+        self._next_report = time.monotonic() + 1
+        for emit, record, found in zip(self._emitters, self.records, wrong, strict=True):
+            for finding in found:
+                emit(finding)
+            emit(record)
+
+
+def _operands(calls: Sequence[PlannedCall], schedule: Schedule, batches: Sequence[Batch]) -> list[Operand]:
+    operands: list[Operand] = []
+
+    def add(key: int | tuple[int, int], case: str, is_copied: object) -> None:
+        held = [(batch, call) for batch in batches if (call := batch.call_in(key, case))]
+        copied = [batch for batch, _ in held] if is_copied else ()
+        memories, devices = [b.memory_of(key, case) for b in copied], [b.held.memory.device for b in copied]
+        operands.append(Operand(parse_case(case), [call for _, call in held], memories, devices))
+
+    for at, planned in enumerate(calls):
+        add(at, planned.case, planned.buffer or planned.replay)
+        if planned.fed and is_fed(calls, at):
+            pairs = zip(operands[at].calls, operands[at - 1].calls, strict=True)
+            operands[at] = operands[at]._replace(calls=[call._replace(inputs=fed.outputs) for call, fed in pairs])
+    for buffer, case in schedule.spares:
+        add(buffer, case, True)
+    return operands
+
+
+def _count(record: Streamed, made: Sequence[PlannedCall], batch: Batch, refused: set[int]) -> None:
+    record.calls += len(made)
+    record.refused += len(refused)
+    covered, can_be_early = Counter(record.covered), batch.held.memory.device.can_produce_early
+    for text, calls in Counter([call.case for call in made]).items():
+        case = parse_case(text)
+        record.largest = max(record.largest, case.count)
+        record.bytes += calls * batch.output_bytes(text)
+        covered.update(dict.fromkeys(_axes(case), calls))
+    for manner, calls in count_manners(made).items():
+        if manner != "early producer" or can_be_early:
+            covered[f"manner:{manner}"] += calls
+    record.covered = dict(covered)
+
+
+def _axes(case: Case) -> list[str]:
+    size = size_class(case.count * DTYPES[case.dtype].itemsize)
+    axes = {"call": case.call, "dtype": case.dtype, "op": case.op, "size": size, "group": case.group, "root": case.root}
+    options = [f"manner:{name}" for name, used in (("in place", case.in_place), ("unaligned", case.offset)) if used]
+    return [*(f"{axis}:{value}" for axis, value in axes.items() if value is not None), *options]
