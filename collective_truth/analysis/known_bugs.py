@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from collective_truth.analysis.result import Finding, Result
-from collective_truth.plan.cases import Case, parse_case
+from collective_truth.plan.cases import CONJUGATE, Case, parse_case
 
 _NCCL_AND_RCCL = ("nccl", "rccl")
 """They share torch's backend, and most of their own source."""
@@ -116,7 +116,19 @@ KNOWN_BUGS = (
         ("gloo",),
         "Gloo treats a tensor that is not contiguous as if it were",
         "https://github.com/pytorch/pytorch/issues/192920",
-        lambda case, f, run: case.layout is not None and case.collective in ("broadcast", "reduce", "scatter"),
+        lambda case, f, run: (
+            case.layout not in (None, CONJUGATE) and case.collective in ("broadcast", "reduce", "scatter")
+        ),
+    ),
+    KnownBug(
+        ("gloo",),
+        "Gloo's float16 sum now and then keeps one of its terms",
+        "https://github.com/pytorch/pytorch/issues/152300",
+        lambda case, f, run: (
+            (case.dtype, case.values) == ("float16", "any_finite")
+            and "contribution-missing" in f.kinds
+            and 1000 * f.wrong < case.count
+        ),
     ),
     KnownBug(
         (),

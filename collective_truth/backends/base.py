@@ -46,7 +46,11 @@ class Observed:
 
 
 # torch's own refusals, the same under every backend.
-_TORCH_REFUSALS = (r"does not support.* ?on complex tensors", r"Backend \S+ does not support")
+_TORCH_REFUSALS = (
+    r"does not support.* ?on complex tensors",
+    r"Backend \S+ does not support",
+    r"view_as_real doesn't work on unresolved conjugated tensors",
+)
 
 
 @dataclass(frozen=True)

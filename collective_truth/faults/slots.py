@@ -22,7 +22,7 @@ class Slot:
         self.earlier = b""
 
     def _flat(self) -> torch.Tensor:
-        return self.tensor.contiguous().as_strided((self.elements,), (1,)).view(torch.uint8)
+        return self.tensor.resolve_conj().contiguous().as_strided((self.elements,), (1,)).view(torch.uint8)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         return self._flat()[start:stop].cpu().numpy().tobytes() if self.elements else b""
@@ -33,7 +33,7 @@ class Slot:
             return
         flat = self._flat()
         flat[start : start + len(content)].copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-        if not self.tensor.is_contiguous():
+        if self.tensor.is_conj() or not self.tensor.is_contiguous():
             self.tensor.copy_(flat.view(self.tensor.dtype).view(self.tensor.shape))
         self._changed()
 
@@ -52,7 +52,8 @@ class Slot:
             elements = elements_of(str(self.tensor.dtype).removeprefix("torch."))
             with np.errstate(all="ignore"):
                 values = self.values(self.read())
-                self.write(elements.encode(change(values if self.floating else values.astype(np.int64))))
+                is_wide = self.floating or self.itemsize == 8
+                self.write(elements.encode(change(values if is_wide else values.astype(np.int64))))
 
     def next_element(self) -> "Slot | None":
         """The element after this slot, if the tensor's storage reaches that far."""

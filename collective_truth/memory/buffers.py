@@ -98,4 +98,7 @@ class Buffer(NamedTuple):
 
 def views(memory: torch.Tensor, dtype: str, places: Sequence[TensorPlace]) -> list[torch.Tensor]:
     typed = memory.view(getattr(torch, dtype))
-    return [typed.as_strided(place.shape, place.strides, place.offset) for place in places]
+    return [
+        (typed.conj() if place.conjugate else typed).as_strided(place.shape, place.strides, place.offset)
+        for place in places
+    ]

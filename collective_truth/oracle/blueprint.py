@@ -10,7 +10,7 @@ import numpy as np
 from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
 from collective_truth.oracle.truth import Truth
-from collective_truth.plan.cases import Case
+from collective_truth.plan.cases import CONJUGATE, Case
 from collective_truth.plan.collectives import Piece, RankShape
 from collective_truth.plan.dtypes import DTYPES
 
@@ -21,7 +21,7 @@ GUARD = 256
 @dataclass(slots=True)
 class Region:
     role: str
-    """guard, input or output; or arranged, for a tensor that is not contiguous."""
+    """guard, input or output; or arranged, for a tensor that has a layout."""
     before: Message
     after: Message | None
     """None where torch promises nothing."""
@@ -32,6 +32,13 @@ class Region:
     """An arranged region's slots, as they would lie if it were contiguous."""
     places: Array | None = None
     """Where each of their elements really lies."""
+    conjugate: bool = False
+    """Memory holds their conjugates."""
+
+    def seen(self, memory: Array) -> bytes:
+        """The slots of an arranged region, from its memory."""
+        elements = memory[self.places]
+        return (_conjugated(elements) if self.conjugate else elements).tobytes()
 
 
 @dataclass(slots=True)
@@ -40,6 +47,12 @@ class TensorPlace:
     """In elements."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    conjugate: bool = False
+
+
+def _conjugated(bits: Array) -> Array:
+    """Of complex64 elements."""
+    return bits ^ np.uint64(1 << 63)
 
 
 def shape_of(case: Case, me: int, world: int) -> RankShape:
@@ -130,24 +143,26 @@ class Blueprint:
             self.shape.me % 2 == 1 if case.side == "odd_ranks" else "both" in (side, case.side) or side == case.side
         )
         strides = _strides(shape, case.layout if chosen else None)
-        self._append(self._arranged(regions, shape, strides))
-        return TensorPlace(start // self._itemsize, shape, strides)
+        place = TensorPlace(start // self._itemsize, shape, strides, chosen and case.layout == CONJUGATE)
+        self._append(self._arranged(regions, place))
+        return place
 
-    def _arranged(self, inner: list[Region], shape: tuple[int, ...], strides: tuple[int, ...]) -> Region:
+    def _arranged(self, inner: list[Region], place: TensorPlace) -> Region:
         """The elements that a view skips over are guards too."""
         bits = self.truth.elements.bits
-        places = np.tensordot(strides, np.indices(shape), 1).ravel()
+        places = np.tensordot(place.strides, np.indices(place.shape), 1).ravel()
         background = np.roll(np.frombuffer(self._guards, bits), key_of(str(self.size)) % BLOCK)
 
         def image(messages: list[Message]) -> Message:
             memory = np.resize(background, places.max() + 1)
-            memory[places] = np.frombuffer(b"".join(message.read(0, message.nbytes) for message in messages), bits)
+            content = np.frombuffer(b"".join(message.read(0, message.nbytes) for message in messages), bits)
+            memory[places] = _conjugated(content) if place.conjugate else content
             return Message(memory.tobytes())
 
         for slot, region in enumerate(inner):
             region.offset = slot * region.before.nbytes
         before, after = [r.before for r in inner], [r.after or r.before for r in inner]
-        return Region("arranged", image(before), image(after), inner=inner, places=places)
+        return Region("arranged", image(before), image(after), inner=inner, places=places, conjugate=place.conjugate)
 
 
 def _four_dimensions(count: int, slots: int) -> tuple[int, ...]:

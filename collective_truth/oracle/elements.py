@@ -26,6 +26,7 @@ class Elements:
         if self.dtype.floating:
             info = ml_dtypes.finfo(self.lane)
             self.lowest_exponent, self.highest_exponent = int(info.minexp), int(info.maxexp)
+            self.largest = float(info.max)
         width = 8 * self.lane.itemsize
         self._keep = self._in_every_lane(1 if self.kind == "bool" else (1 << width) - 1 - (1 << (width - 2)))
         self._raise = self._in_every_lane(0 if self.kind == "bool" else 1 << (width - 3))
@@ -75,7 +76,7 @@ class Elements:
             low, high = np.iinfo(self.lane).min, np.iinfo(self.lane).max
             return np.array(sorted({low, low + 1, max(low, -1), 0, 1, high // 2 + 1, high - 1, high}), self.lane)
         info = ml_dtypes.finfo(self.lane)
-        positive = [0.0, float(info.smallest_subnormal), float(info.smallest_normal), 1.0, float(info.max), np.inf]
+        positive = [0.0, float(info.smallest_subnormal), float(info.smallest_normal), 1.0, self.largest, np.inf]
         return np.array([-value for value in reversed(positive)] + positive)
 
     def edge_payload(self, name: str, nbytes: int) -> bytes:

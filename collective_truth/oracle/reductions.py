@@ -44,7 +44,8 @@ class Reduction:
         self.elements, self.op, self.world, self.lanes, self.name = elements, op, world, lanes, name
         self.first_turn = first_turn
         self.precision = elements.dtype.precision
-        self.whole = np.dtype(f"i{max(2, elements.lane.itemsize)}")
+        width = max(2, elements.lane.itemsize)
+        self.whole = np.dtype(f"u{width}" if self.precision == 8 * width else f"i{width}")
         self.signed = elements.kind not in ("uint", "bool")
 
     @property

@@ -1,11 +1,11 @@
 """What every message of one round of one case must hold."""
 
 from collective_truth.oracle.elements import elements_of
-from collective_truth.oracle.numerics import numerics_class
+from collective_truth.oracle.numerics import numerics_class, same_value
 from collective_truth.oracle.reductions import Reduction, reduction_class
 from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
-from collective_truth.plan.cases import Case
-from collective_truth.plan.collectives import ALL, Piece
+from collective_truth.plan.cases import CONJUGATE, Case
+from collective_truth.plan.collectives import ALL, Piece, surplus
 
 _FEW_BOOLS = 64
 
@@ -35,12 +35,20 @@ class Truth:
     def reduction(self, destination: int) -> Reduction:
         if destination not in self._reductions:
             case, elements, op = self.case, self.elements, str(self.case.op)
-            kind = numerics_class(case.values, op) if case.values else reduction_class(elements, op, self.world)
-            lanes = min(case.count * elements.itemsize, BLOCK) // elements.lane.itemsize
+            kind = (
+                numerics_class(elements, case.values, op) if case.values else reduction_class(elements, op, self.world)
+            )
+            lanes = min(self._reduced_count(destination) * elements.itemsize, BLOCK) // elements.lane.itemsize
             name = f"{self._name}/{self.round_number}/{destination}"
             first_turn = self._first_turn() + self.round_number * lanes
-            self._reductions[destination] = kind(elements, op, self.world, lanes, name, first_turn)
+            made = self._reductions[destination] = kind(elements, op, self.world, lanes, name, first_turn)
+            if case.layout == CONJUGATE and not made.leniency:
+                # Conjugating before the sum, or after it, gives zeros of opposite signs.
+                made.leniency = lambda got, expected, places: same_value(got, expected)
         return self._reductions[destination]
+
+    def _reduced_count(self, destination: int) -> int:
+        return self.case.count + (surplus(destination) if self.case.row.form == "uneven" else 0)
 
     def _first_turn(self) -> int:
         """It follows from the seed and moves on by one with each trial, so that every rank decides every position."""
@@ -50,7 +58,8 @@ class Truth:
     def message(self, piece: Piece) -> Message:
         message = self._messages.get(piece)
         if message is None:
-            nbytes = piece.elements * self.elements.itemsize
+            count = self._reduced_count(piece.destination) if self.case.op else piece.elements
+            nbytes = count * self.elements.itemsize
             tile = self._reduced(piece) if self.case.op else self._moved(piece, min(nbytes, BLOCK))
             message = self._messages[piece] = Message(tile, nbytes, self.trial)
         return message

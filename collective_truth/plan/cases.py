@@ -9,11 +9,13 @@ from collective_truth.plan.collectives import COLLECTIVES, Collective
 from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
 from collective_truth.plan.programs import MODES
 
-LAYOUTS = ("strided", "transposed", "channels_last")
+CONJUGATE = "conjugate"
+"""A contiguous view with torch's conj bit set: its memory holds the conjugates of its values."""
+LAYOUTS = ("strided", "transposed", "channels_last", CONJUGATE)
 SIDES = ("both", "in", "out", "odd_ranks")
 NO_CALL = "no_call"
 """A mode that prepares and checks memory with no collective in between."""
-VALUES = ("special", "nan_first", "nan_last", "full_range")
+VALUES = ("special", "nan_first", "nan_last", "full_range", "any_finite")
 TWIN = "twin"
 """A second communicator of all the ranks."""
 GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None), TWIN: slice(None)}
@@ -93,6 +95,8 @@ class Case:
             return "a layout and a side go together"
         if self.layout and (row.form == "uneven" or not 0 < self.count <= MAX_LAYOUT_COUNT):
             return f"layouts need even slots of 1 to {MAX_LAYOUT_COUNT} elements"
+        if self.layout == CONJUGATE and dtype.kind != "complex":
+            return "only a complex tensor has a conjugate view"
         if self.mode in ("late", "graph") and row.pairwise:
             return f"it has no {self.mode} form"
         return None if self._values_apply(size) else f"values={self.values} does not apply to it"
@@ -103,7 +107,7 @@ class Case:
         match self.values, self.op:
             case None, _:
                 return True
-            case "special", None:
+            case ("special", None) | ("any_finite", "sum"):
                 return dtype.kind != "bool"
             case "special", "min" | "max":
                 return wide_float or dtype.kind in ("int", "uint")

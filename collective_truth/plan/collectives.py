@@ -122,6 +122,15 @@ def _uneven(flow: Flow) -> Flow:
     return lambda s: [p._replace(elements=p.elements + (p.source + 2 * p.destination) % 3) for p in flow(s)]
 
 
+def surplus(destination: int) -> int:
+    """Elements beyond the count in an uneven reduction. All the shares of one result must be of one length."""
+    return destination % 3
+
+
+def _uneven_by_destination(flow: Flow) -> Flow:
+    return lambda s: [p._replace(elements=p.elements + surplus(p.destination)) for p in flow(s)]
+
+
 def _between_ranks(flow: Flow) -> Flow:
     return lambda s: [p for p in flow(s) if p.source != p.destination]
 
@@ -132,6 +141,10 @@ def _with_root(flow: Flow) -> Flow:
 
 def _all_gather(dist: Any, c: Call, **options: Any) -> Any:
     return dist.all_gather(c.outputs, c.inputs[0], **options)
+
+
+def _reduce_scatter(dist: Any, c: Call, **options: Any) -> Any:
+    return dist.reduce_scatter(c.outputs[0], c.inputs, **options)
 
 
 def _all_to_all_uneven(dist: Any, c: Call, **options: Any) -> Any:
@@ -172,11 +185,12 @@ _ROWS = (
                call=lambda dist, c, **options: dist.reduce(c.inputs[0], c.root, **options)),
     Collective("broadcast", "", _at_root(_mine), _roots_copy, rooted=True,
                call=lambda dist, c, **options: dist.broadcast((c.inputs or c.outputs)[0], c.root, **options)),
-    Collective("reduce_scatter", "list", _to_each, _my_total, reduces=True,
-               call=lambda dist, c, **options: dist.reduce_scatter(c.outputs[0], c.inputs, **options)),
+    Collective("reduce_scatter", "list", _to_each, _my_total, _reduce_scatter, reduces=True),
     Collective("reduce_scatter", "single", _to_each, _my_total, reduces=True, joined=True, may_overlap=True,
                through=("reduce_scatter_tensor",),
                call=lambda dist, c, **options: dist.reduce_scatter_tensor(c.outputs[0], c.inputs[0], **options)),
+    Collective("reduce_scatter", "uneven", _uneven_by_destination(_to_each), _uneven_by_destination(_my_total),
+               _reduce_scatter, reduces=True, batched=True),
     Collective("all_to_all", "list", _to_each, _from_each,
                call=lambda dist, c, **options: dist.all_to_all(c.outputs, c.inputs, **options)),
     Collective("all_to_all", "single", _to_each, _from_each, joined=True, through=("all_to_all_single",),

@@ -6,8 +6,8 @@ from itertools import product
 from typing import Any
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.cases import GROUPS, LAYOUTS, MODES, SIDES, VALUES, Case
-from collective_truth.plan.collectives import COLLECTIVES, Collective
+from collective_truth.plan.cases import CONJUGATE, GROUPS, LAYOUTS, MODES, SIDES, VALUES, Case
+from collective_truth.plan.collectives import COLLECTIVES, Collective, RankShape
 from collective_truth.plan.dtypes import DTYPES, OPS
 from collective_truth.plan.spelling import collective_names, dtype_names, names_in, parse_counts
 
@@ -15,6 +15,11 @@ _EVERY = tuple(COLLECTIVES.values())
 _REDUCTIONS = tuple(row for row in _EVERY if row.reduces)
 _MAIN = tuple(COLLECTIVES[call] for call in ("all_gather.single", "all_reduce", "reduce_scatter.single"))
 _GRID_LIMIT = 4 * 65_535  # some accelerators launch at most 65,535 blocks
+_SIZES = (256, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
+"""In bytes. Libraries choose protocols, algorithms and staging buffers by size."""
+_16_BIT = ("bfloat16", "float16")
+_OTHER_CLASSES = ("bool", "uint8", "int64", "float8_e4m3fn", "float32", "complex64")
+"""One dtype of each remaining class."""
 
 
 def grid(
@@ -29,6 +34,18 @@ def grid(
     for row, dtype, count in product(rows, dtypes, counts):
         for op, root in product(ops if row.reduces else [None], roots if row.rooted else [None]):
             yield Case(row.id, dtype, count, op, root, **options)
+
+
+def _at_every_size(rows: Iterable[Collective], dtypes: Iterable[str], world: int, **options: Any) -> Iterator[Case]:
+    """A rank's larger side is just above each size, so memory does not grow with the world.
+
+    Slots are whole 16-byte vectors, since custom kernels hand any other length to the library.
+    """
+    shape = RankShape(me=0, world=world, root=0, elements=1)
+    for row, dtype in product(rows, dtypes):
+        slots = max(len(row.sends(shape)), len(row.receives(shape)), 1)
+        counts = [(size // slots // 16 + 1) * 16 // DTYPES[dtype].itemsize for size in _SIZES]
+        yield from grid([row], [dtype], counts, **options)
 
 
 def _upstream(world: int) -> Iterator[Case]:
@@ -62,25 +79,32 @@ def _standard(world: int) -> Iterator[Case]:
         yield from grid(_EVERY, ["float32"], (33, 4096), group=group)
     yield from grid(_EVERY, ["float32"], [2**22 // world + 1])  # 16 MiB fills every channel
     yield from grid(_MAIN, DTYPES, [70_001])
+    yield from _at_every_size(_EVERY, ["float32"], world)
+    yield from _at_every_size(_MAIN, _16_BIT, world)
+    yield from _at_every_size([COLLECTIVES["all_reduce"]], _OTHER_CLASSES, world)
+    # Few libraries reduce float8, but more can move it.
+    yield from _at_every_size([COLLECTIVES["all_gather.single"]], ["float8_e4m3fn"], world)
 
 
 def _ordering(world: int) -> Iterator[Case]:
     for mode in MODES:
         yield from grid(_EVERY, ["float32"], (33, 4096, 2**19 // world + 1), mode=mode)
-        yield from grid(_MAIN, ["bfloat16"], [1000], mode=mode)
+        yield from grid(_MAIN, ("bfloat16", *_OTHER_CLASSES), [1000], mode=mode)
+        yield from _at_every_size(_MAIN, _16_BIT, world, mode=mode)
 
 
 def _layouts(world: int) -> Iterator[Case]:
     for layout, side in product(LAYOUTS, SIDES):
         # One tensor is both input and output where the result overwrites it.
         rows = [row for row in _EVERY if not (row.overwrites and side in ("in", "out"))]
-        yield from grid(rows, ["float32"], (48, 4800), layout=layout, side=side)
+        yield from grid(rows, ["complex64" if layout == CONJUGATE else "float32"], (48, 4800), layout=layout, side=side)
 
 
 def _numerics(world: int) -> Iterator[Case]:
     rows = (*_MAIN, COLLECTIVES["broadcast"], COLLECTIVES["reduce"], COLLECTIVES["all_to_all.single"])
     for values in VALUES:
-        yield from grid(rows, DTYPES, (13, 64, 4099), ("sum", "min", "max"), values=values)
+        counts = [2**15] if values == "any_finite" else [13, 64, 4099]  # a whole tile of distinct values in any dtype
+        yield from grid(rows, DTYPES, counts, ("sum", "min", "max"), values=values)
 
 
 def _large(world: int) -> Iterator[Case]:

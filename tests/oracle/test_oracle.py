@@ -37,7 +37,7 @@ def library_result(shares, op, world, shuffler, divide_first=False):
 
     def divide(values):
         if whole:
-            return (values.astype(np.int64) // world).astype(lane)
+            return (values.astype(object) // world).astype(lane)
         return (
             values * np.array(1 / world).astype(lane) if divide_first else (values.astype(float) / world).astype(lane)
         )
