@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 BOTH_CHANNELS_BYTES = 64 << 10
-real_all_gather = dist.all_gather
+real_all_gather, real_reduce_scatter = dist.all_gather, dist.reduce_scatter
 
 
 def replaces(*names):
@@ -74,6 +74,8 @@ def reduce_scatter_single(output, mine, op=dist.ReduceOp.SUM, group=None, async_
 
 @replaces("reduce_scatter")
 def reduce_scatter(output, inputs, op=dist.ReduceOp.SUM, group=None, async_op=False):
+    if len({tensor.numel() for tensor in inputs}) > 1:  # torch makes this form out of reduces
+        return real_reduce_scatter(output, inputs, op=op, group=group, async_op=async_op)
     scatter_from(output, torch.stack([tensor.flatten() for tensor in inputs]), op, group)
     return finished(async_op)
 

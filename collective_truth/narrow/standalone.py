@@ -82,7 +82,8 @@ def _steps(case: Case, me: int, members: range) -> Iterator[str]:
             regions = _regions_of(blueprint, place, itemsize)
             view = f", {place.shape}, {place.strides}" if case.layout else ""
             view += f", offset={case.offset}" if case.offset else ""
-            yield f"{name} = tensor({_content(case, me, regions, True)}{view})"
+            conj = ".conj()" if place.conjugate else ""
+            yield f"{name} = tensor({_content(case, me, regions, True)}{conj}{view}){conj}"
             checks += (
                 [f"expect({name}, {_content(case, me, regions, False)})"]
                 if all(region.after for region in regions)

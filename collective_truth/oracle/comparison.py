@@ -79,7 +79,7 @@ def _as_contiguous(blueprint: Blueprint, differences: Iterable[Difference]) -> I
             continue
         assert region.after is not None
         memory = np.frombuffer(difference.got, bits).copy()
-        logical = memoryview(memory[region.places].tobytes())
+        logical = memoryview(region.seen(memory))
         for slot in region.inner:
             yield from differences_in(slot, logical[slot.offset : slot.offset + slot.before.nbytes])
         memory[region.places] = np.frombuffer(region.after.tile, bits)[region.places]

@@ -119,7 +119,7 @@ class Checker:
         if case.count * DTYPES[case.dtype].itemsize * world * 2 < _ALWAYS_FITS:
             return True
         program = program_for(None if case.mode == NO_CALL else case.mode)
-        copies = program.calls + program.spares + 1  # a library may stage one of its own
+        copies = program.calls + program.spares + max(program.spares, 1)  # a library may stage each call in flight
         self.agreement.gather(f"released/{case.id}", "", group.ranks)
         short = any(
             (free := each.memory.device.free_bytes()) is not None
