@@ -22,7 +22,7 @@ from collective_truth.plan.request import Request
 from collective_truth.records.run import to_line
 from collective_truth.report.document import Document, Table, as_text
 
-PARTS = ("sweep", "commands", "small", "buffers", "findings", "suites")
+PARTS = ("sweep", "commands", "small", "buffers", "stress", "findings", "suites")
 
 
 def _measure(
@@ -36,6 +36,8 @@ def _measure(
             yield from commands.reports(sweep_out, scratch)
     if "small" in parts:
         yield "small", commands.inside_ranks("small", 2)
+    if "stress" in parts:
+        yield from commands.stress(backend)
     if "findings" in parts:
         yield from commands.bad_news(scratch)
     if "suites" in parts:
@@ -49,13 +51,13 @@ def _measure(
 
 
 def benchmark(
-    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(PARTS)}. Default: the first four.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(PARTS)}. Default: the first five.")] = None,
     out: Annotated[Path | None, typer.Option(help="Keep the raw timings in this new folder.")] = None,
     sweep_out: Annotated[Path | None, typer.Option(help="Keep the timed sweep's run folder here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of rows.")] = False,
 ) -> None:
     """Time collective-truth on this machine, with baselines measured in the same run."""
-    parts = [require_known("part", part, PARTS) for part in only or PARTS[:4]]
+    parts = [require_known("part", part, PARTS) for part in only or PARTS[:5]]
     backend, found = survey_here(Request(), fingerprint=True)
     facts = found.fingerprint
     gpu = [facts["device.0.name"]] if "device.0.name" in facts else []

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -50,10 +51,15 @@ def start_up(scratch: Path) -> Measured:
     yield "command.bad_plan", [_time([*_COMMAND, "run", plan], codes=[2]) for _ in range(7)]
 
 
-def inside_ranks(what: str, nproc: int) -> list[float]:
-    words = [*torchrun_command(nproc), str(Path(__file__).with_name("ranks.py")), what]
+def inside_ranks(what: str, nproc: int, script: str = "ranks.py") -> Any:
+    words = [*torchrun_command(nproc), str(Path(__file__).with_name(script)), what]
     env = base_environment() | dict(BACKENDS["gloo"].loopback)
-    return list(json.loads(subprocess.run(words, env=env, capture_output=True, check=True).stdout.splitlines()[-1]))
+    return json.loads(subprocess.run(words, env=env, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
+def stress(backend: str) -> Measured:
+    for name, samples in inside_ranks(backend, 2, "streams.py").items():
+        yield f"stress.{backend}.{name}", samples
 
 
 def suites(scratch: Path) -> Measured:

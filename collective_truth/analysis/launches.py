@@ -15,6 +15,8 @@ from collective_truth.records.run import End, Found, Start, Streamed, Tally
 from collective_truth.records.spans import Spans, from_mask, to_mask
 
 _ROLES = ("trial", "control", "stage")
+_UNFINISHED = {"never-written", "contribution-missing", "other-rank-data", "unexplained"}
+"""What a call may leave behind when its peer is killed."""
 
 
 @dataclass
@@ -69,8 +71,10 @@ class LaunchView:
         for rank, part in sorted(self.parts.items()):
             copy_broken = any("copy-broken" in found.kinds for found in part.findings)
             void = {self.cases[number] for number in from_mask(self._void(rank))}
+            only_cut_off = all(self.ends[peer].outcome == "interrupted" for peer in self._failed)
             for found in self._found(part):
-                if found.case in void and not found.place:
+                looks_unfinished = not _UNFINISHED.isdisjoint(found.kinds)
+                if found.case in void and not found.place and (looks_unfinished or not only_cut_off):
                     discounted += 1
                     continue
                 kinds, case = _known_kinds(found.kinds, copy_broken), _readable(found.case)

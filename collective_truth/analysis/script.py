@@ -16,6 +16,7 @@ from collective_truth.evidence.folder import COPY
 from collective_truth.evidence.reader import Evidence, RankLaunch
 from collective_truth.evidence.sources import open_source
 from collective_truth.records.run import (
+    ClaimedWrong,
     Pin,
 )
 
@@ -97,6 +98,9 @@ def script_trials(evidence: Evidence, script: Pin, backend: Backend, problems: l
         gaps = list(_gaps(launches, evidence.plan.nproc))
         problems += [f"arm {arm}, trial {number}: {gap}" for gap in gaps[:1]]
         _judge(trial, launches, "abandoned" if gaps else launches[0].outcome, failed, passed)
+        if not trial.findings and ClaimedWrong(arm, number) in evidence.journal:
+            said = "the script printed a failure on some rank, in words that are withheld from the log"
+            trial.outcome, trial.findings = "wrong", [Finding(arm, number, 0, "script", ("unexplained",), said)]
         trial.observed = observe(backend, trial, launches)
     return trials
 

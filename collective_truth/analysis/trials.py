@@ -27,6 +27,8 @@ def judge_trial(plan: Plan, arm: str, number: int, launches: Sequence[LaunchView
         if launch.outcome == "abandoned" or len(launch.members) != plan.nproc:
             trial.abandoned += 1
             trial.wrong |= launch.wrong
+            if launch.discounted:
+                problems.append(f"{place}: an output was wrong as the run was cut off, and that may not be the cause")
         elif launch.outcome != "finished":
             trial.breaks.append(launch.as_break())
             _add(trial, launch)

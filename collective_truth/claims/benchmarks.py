@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -71,7 +72,7 @@ def benchmark_hardware(folder: Path) -> str:
 
 def read_benchmark(folder: Path) -> list[Row]:
     samples = {record.name: record.samples for record in _read(folder) if isinstance(record, Timing)}
-    return [row for rows in (_sweeps, _host, _device, _commands) for row in rows(samples)]
+    return [row for rows in (_sweeps, _stress, _host, _device, _commands) for row in rows(samples)]
 
 
 def _under(samples: Samples, prefix: str) -> dict[str, float]:
@@ -85,6 +86,18 @@ def _sweeps(samples: Samples) -> Iterator[Row]:
             yield Row(f"{name}.launch", "one fresh torchrun of a plain script", seen["launch"], "s")
             yield Row(f"{name}.whole", f"the {seen['trials']:.0f}-trial sweep, whole command", seen["whole"], "s")
             yield Row(name, "the sweep against fresh launches", speedup, "x", target, at_most=False)
+
+
+_PROGRAMS = {"small": "small calls on separate buffers", "large": "large ones", "mix": "the default mix"}
+
+
+def _stress(samples: Samples) -> Iterator[Row]:
+    for backend, sizes in product(("gloo", "nccl", "rccl"), _PROGRAMS):
+        if f"{(name := f'stress.{backend}.{sizes}')}.calls" in samples:
+            calls, checked, unchecked = (sum(samples[f"{name}.{what}"]) for what in ("calls", "checked", "unchecked"))
+            share, target = 100 * unchecked / checked, 60 if sizes == "mix" else 90
+            yield Row(f"{name}.rate", f"stress, {_PROGRAMS[sizes]}", calls / checked, "calls/s")
+            yield Row(name, "the same, against those programs unchecked", share, "%", target, at_most=False)
 
 
 def _host(samples: Samples) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import typer
 from collective_truth.cli import options
 from collective_truth.cli.options import option
 from collective_truth.cli.run import printer
-from collective_truth.errors import require_known
+from collective_truth.errors import UsageError, require_known
 
 ArmName = Annotated[str | None, option("--arm", help="Only this arm.")]
 CaseId = Annotated[str | None, option("--case", help="This case; a replay also makes the calls before it.")]
@@ -20,6 +20,8 @@ def replay(
     arm: ArmName = None,
     trial: Annotated[int | None, option(help="Only this trial.")] = None,
     case: CaseId = None,
+    program: Annotated[int | None, option(help="The stress programs up to this one.")] = None,
+    alone: Annotated[bool, option("--alone", help="Without the programs before it.")] = False,
     trust: options.Trust = False,
     out: options.Out = None,
     format: options.ReportFormat = "text",
@@ -30,7 +32,10 @@ def replay(
     from collective_truth.conductor.progress import for_terminal
     from collective_truth.narrow.replay import replay_request
 
-    show, request = printer(format), replay_request(load(folder), arm, trial, case, trust)
+    if (program is None and alone) or (program or 0) < 0:
+        raise UsageError("--program takes a program's number, from 0; and --alone goes with it")
+    programs = None if program is None else range(program if alone else 0, program + 1)
+    show, request = printer(format), replay_request(load(folder), arm, trial, case, trust, programs)
     raise typer.Exit(show([Job(request, out, resume=False, progress=for_terminal()).run_here()]))
 
 
@@ -46,8 +51,8 @@ def shrink(
     """Reduce a failure to the least that shows it, and to a script. Exits 0 once done, 3 if it could not finish."""
     from collective_truth.analysis.verdict import load
     from collective_truth.conductor.progress import Lines
+    from collective_truth.narrow.investigate import investigate
     from collective_truth.narrow.pages import shrink_document, shrink_json
-    from collective_truth.narrow.shrink import investigate
     from collective_truth.plan.request import parse_seconds
     from collective_truth.report.document import as_text
 

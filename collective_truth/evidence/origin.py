@@ -20,17 +20,25 @@ _NAMES_AN_INPUT = re.compile(rf"{_IMPORT}|CONF_FILE|PRELOAD|PLUGIN|_LIBS?$|(TOPO
 def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from dict.fromkeys(pair for arm in plan.arms for pair in arm.env.items())
     yield from ((_IMPORT, module) for module in plan.imports if module.endswith(".py"))
+    yield from ((_IMPORT, file) for file in _files_of_modules(plan))
 
 
-def _paths_in(value: str) -> list[str]:
+def _files_of_modules(plan: Plan) -> list[str]:
+    """Where those that are imported by name would lie, if they came from the working folder."""
+    stems = (module.replace(".", "/") for module in plan.imports if not module.endswith(".py"))
+    return [stem + ending for stem in stems for ending in (".py", "/__init__.py")]
+
+
+def _paths_in(name: str, value: str) -> list[str]:
     """What may be one: the whole value, and each item of a list."""
-    return [part for part in dict.fromkeys([value, *re.split("[:, ]", value)]) if re.search("[./<]", part)]
+    parts = dict.fromkeys(filter(None, [value, *re.split("[:, ]", value)]))
+    return [part for part in parts if re.search("[./<]", part) or re.search("(FILE|PATH|DIR|CONF(IG)?)$", name)]
 
 
 def origin_of(plan: Plan, inherited: Mapping[str, str]) -> Origin:
     files: dict[str, str | None] = {}
     for name, value in (*inherited.items(), *_settings(plan)):
-        for path in filter(os.path.exists, _paths_in(value) if is_recordable(name, value) else ()):
+        for path in filter(os.path.exists, _paths_in(name, value) if is_recordable(name, value) else ()):
             is_input = _NAMES_AN_INPUT.search(name) and os.path.isfile(path)
             files[path] = library_hash(os.path.abspath(path)) if is_input else files.get(path)
     exported = {name for name, value in _settings(plan) if name in os.environ and not is_recordable(name, value)}
@@ -42,19 +50,22 @@ class StoredPlan:
 
     def __init__(self, plan: Plan, recorded: Origin | None, run_folder: Path) -> None:
         self._plan, self._exported = plan, recorded.exported if recorded else ()
-        named = [(name, path) for name, value in _settings(plan) for path in _paths_in(value)]
+        named = [(name, path) for name, value in _settings(plan) for path in _paths_in(name, value)]
+        modules = _files_of_modules(plan)
         if recorded:
             self._files = {path: recorded.files[path] for _, path in named if path in recorded.files}
         else:  # the first release kept no such record
             inputs = (path for name, path in named if _NAMES_AN_INPUT.search(name) and not re.search("[:, ]", path))
-            self._files = dict.fromkeys(path for path in inputs if "/" in path or path.endswith((".py", ".conf")))
+            files = (path for path in inputs if "/" in path or path.endswith((".py", ".conf")))
+            self._files = dict.fromkeys(path for path in files if path not in modules)
         places = [*run_folder.resolve().parents, Path.cwd(), *Path.cwd().parents]
         same = (place for place in places if recorded and place.stat().st_ino == recorded.folder)
         movable = [path for path in self._files if not os.path.isabs(path) and not re.match("<(?!cwd>)", path)]
         alike = (place for place in places if movable and all(self._is_as_it_was(path, place) for path in movable))
         folder = next(same, None) or next(alike, None)
-        if folder is None and movable:
-            lost = next(path for path in movable if not self._is_as_it_was(path, Path.cwd()))
+        # A module's name cannot be pointed at another folder.
+        needed_here = [path for path in movable if folder is None or (path in modules and folder != Path.cwd())]
+        if lost := next((path for path in needed_here if not self._is_as_it_was(path, Path.cwd())), None):
             raise UsageError(
                 f"this run used {lost.removeprefix('<cwd>/')} in the folder where it was started, and that file is "
                 "missing or different here. Go to that folder, or bring the file"

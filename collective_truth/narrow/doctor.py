@@ -13,15 +13,18 @@ from collective_truth.conductor.progress import Progress
 from collective_truth.conductor.sweep import Sweep
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import require_unused
-from collective_truth.plan.model import DEFAULT_START_TIMEOUT, HUNG_EARLIER, Arm
+from collective_truth.plan.model import DEFAULT_START_TIMEOUT, HUNG_EARLIER, Arm, Stress
 from collective_truth.plan.request import Request
 from collective_truth.plan.suites import serving_cases
+from collective_truth.records.trial import program_in
 
 BASELINE = "as-is"
 TRIALS = 8
 SIGNIFICANCE = 0.01
 _MOST_TRIALS = 120
 _TIMEOUT = 30.0
+_STRESS = Stress(seconds=0.3, brief=True)
+"""In each trial."""
 
 
 @dataclass
@@ -46,6 +49,10 @@ class Diagnosis:
 
 def failed(arm: ArmResult) -> int:
     return arm.ran - arm.counts["pass"]
+
+
+def _failed_in_programs(result: Result) -> bool:
+    return bool(result.stress.wrong) or any(program_in(broken.phase) is not None for broken in result.breaks)
 
 
 def examine(
@@ -78,6 +85,8 @@ def examine(
                 Arm(" ".join(map("=".join, switch.items())) or BASELINE, trials, dict(switch), case_timeout=patience)
                 for switch in switches
             ]
+            if not diagnosis.first or _failed_in_programs(diagnosis.first):
+                arms = [replace(arm, stress=_STRESS) for arm in arms]
             plan = plan_for(
                 replace(request, name=f"doctor-{name}", arms=tuple(arms)), stack.backend, stack.device, nproc
             )
@@ -88,9 +97,9 @@ def examine(
             return diagnosis
         if hang := diagnosis.hang:
             progress.say("communication hangs" + (". Looking for a switch that avoids it" if hang.case else ""))
-            if not first.findings and hang.case is None:
+            if not first.findings and hang.case is None and not _failed_in_programs(first):
                 return diagnosis  # a start may be slow, so each switch would take the whole timeout
-            if not first.findings:
+            if not first.findings and hang.case:
                 order = [first.plan.cases[number] for number in first.plan.order(hang.trial)]
                 request = replace(request, cases=tuple(order[: order.index(str(hang.case)) + 1]), rotate=False)
         rarity = first.arms[0].ran / failed(first.arms[0])

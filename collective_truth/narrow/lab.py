@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +14,9 @@ from collective_truth.conductor.choice import Stack
 from collective_truth.conductor.cluster import Cluster
 from collective_truth.conductor.session import Launch, Session
 from collective_truth.evidence.folder import JOURNAL, Appender, claim, new_header
-from collective_truth.plan.cases import Case
+from collective_truth.plan.cases import NO_CALL, PLAIN_GATHER, Case, parse_case
 from collective_truth.plan.faults import parse_injection
-from collective_truth.plan.model import Arm, Plan
+from collective_truth.plan.model import Arm, Plan, PlannedCall, Stress
 from collective_truth.plan.request import Request
 from collective_truth.supervisor.pool import MAX_AHEAD
 
@@ -36,6 +37,14 @@ class Setup:
     variables: tuple[tuple[str, str], ...]
     earlier: tuple[Case, ...] = ()
     """Calls made first, in the same processes."""
+    program: tuple[PlannedCall, ...] = ()
+    """How all of those calls are made, where they are a stress program."""
+    calls: int = 1
+    """The program is made again and again until there have been this many."""
+
+    def with_program(self, program: Sequence[PlannedCall]) -> "Setup":
+        *earlier, case = (parse_case(call.case) for call in program)
+        return replace(self, case=case, earlier=tuple(earlier), program=tuple(program))
 
     @property
     def possible(self) -> bool:
@@ -64,6 +73,8 @@ class Lab:
     next_trial: int
     repeats: int = 1
     trials_run: int = 0
+    seconds: float | None = None
+    """For which one trial may repeat a program."""
 
     def failures(self, setup: Setup, trials: int, stack: Stack | None = None) -> tuple[int, int]:
         """How many of `trials` cold starts failed in the same way, and how many passed."""
@@ -75,6 +86,9 @@ class Lab:
         arm = replace(self.arm, env=dict(setup.variables), inject=tuple(planted), repeats=trials)
         arm = replace(arm, first_trial=self.next_trial, case_timeout=patience)
         cases = tuple(case.id for case in (*setup.earlier, setup.case))
+        arm = replace(arm, stress=Stress(self.seconds, setup.calls, script=setup.program) if setup.program else None)
+        if setup.program:
+            cases = (replace(PLAIN_GATHER, mode=NO_CALL).id,)
         cold = self.request.cold if stack is self.stack else None
         plan = replace(self.request, arms=(arm,), cases=cases, cold=cold).resolve(
             stack.backend, stack.device, setup.nproc
@@ -82,6 +96,9 @@ class Lab:
         result = self._run(stack, replace(plan, cases=cases, rotate=False))  # an earlier call may be the very same case
         self.next_trial += trials
         self.trials_run += len(result.trials)
+        if setup.program:
+            outcomes = [trial.outcome for trial in result.trials if trial.stress.calls or trial.breaks]
+            return outcomes.count(self.outcome), outcomes.count("pass")
         failed = sum(self._failed(trial, setup.case.id) for trial in result.trials)
         return failed, sum(trial.passed >> (len(plan.cases) - 1) & 1 for trial in result.trials)
 

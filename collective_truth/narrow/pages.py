@@ -1,11 +1,13 @@
 """What `shrink` and `doctor` print."""
 
 import shlex
+from dataclasses import asdict
 from typing import Any
 
 from collective_truth.narrow.doctor import Diagnosis
-from collective_truth.narrow.shrink import Investigation
+from collective_truth.narrow.investigate import Investigation
 from collective_truth.plan.privacy import recorded_value
+from collective_truth.plan.schedule import describe
 from collective_truth.report import words
 from collective_truth.report.coverage import not_tested
 from collective_truth.report.data import result_json
@@ -34,11 +36,13 @@ def shrink_json(investigation: Investigation) -> dict[str, Any]:
     return {
         "outcome": found.target.outcome,
         "arm": found.target.arm,
-        "case": found.target.case and found.setup.case.id,
+        "case": found.setup.case.id if found.target.case or found.setup.program else None,
         "injected": investigation.injected,
         **{name: getattr(found, name) for name in answers + more},
         "monotonic": None if larger is None else not larger,
         "earlier_calls": [case.id for case in found.setup.earlier],
+        "calls": [asdict(call) for call in found.setup.program],
+        "repeated_until": found.setup.calls if found.setup.calls > 1 else None,
         "script": investigation.script and str(investigation.script),
         "script_fails": investigation.script_fails,
         "nccl_tests": investigation.perf_command,
@@ -72,6 +76,11 @@ def shrink_document(investigation: Investigation) -> Document:
         else found.fails_on_gloo,
         "fails with no collective": found.fails_without_collective,
     }
+    title = setup.case.id if found.target.case else "outside any case"
+    if setup.program:
+        title = words.count(len(setup.program), "call") + (", again and again" if setup.calls > 1 else "")
+        answers = {question: answers[question] for question in ("fewest ranks", "variables needed")}
+        lead += bullets(list(map(describe, setup.program)), most=20)
     why = "the fault was planted by this tool" if investigation.injected else "it needs more than the script does"
     said = f"It was run, and fails: {investigation.script_says}"
     script: list[Block] = [
@@ -80,7 +89,7 @@ def shrink_document(investigation: Investigation) -> Document:
     ]
     table = Table(["question", "answer"], [[question, _answer(value)] for question, value in answers.items()])
     return Document(
-        f"{found.target.outcome.upper()}: {setup.case.id if found.target.case else 'outside any case'}",
+        f"{found.target.outcome.upper()}: {title}",
         lead,
         [
             Section(f"From {words.count(found.trials, 'cold start')}", [table]),

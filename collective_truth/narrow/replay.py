@@ -11,13 +11,17 @@ from collective_truth.errors import UsageError, require_known
 from collective_truth.evidence.origin import StoredPlan, with_values_from_environment
 from collective_truth.machine.settings import repeatable_settings
 from collective_truth.plan.cases import parse_case
+from collective_truth.plan.model import Arm, Stress
 from collective_truth.plan.request import Request
+from collective_truth.records.trial import program_in
 from collective_truth.report.document import printable
 
 _MOST_RANKS_FROM_MANY_NODES = 16
 
 
-def replay_request(result: Result, arm: str | None, trial: int | None, case: str | None, trusted: bool) -> Request:
+def replay_request(
+    result: Result, arm: str | None, trial: int | None, case: str | None, trusted: bool, programs: range | None = None
+) -> Request:
     if result.header.script:
         raise UsageError(f"{result.path} is the run of an upstream script. Repeat it with `upstream run`")
     if len(result.nodes) > 1 and result.plan.nproc > _MOST_RANKS_FROM_MANY_NODES:
@@ -32,6 +36,9 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
         arms = tuple(replace(each, first_trial=trial, repeats=1) for each in arms if trial in each.trials)
         if not arms:
             raise UsageError(f"{result.path} has no trial {trial}")
+    if programs is not None and (case is not None or not any(each.stress for each in arms)):
+        raise UsageError("--program goes with a run that had stress programs, and not with --case")
+    arms = tuple(replace(each, stress=None if case else _same_programs(result, each, programs)) for each in arms)
     if case is not None and case not in plan.cases:
         raise UsageError(f"{result.path} has no case {case}")
     # A fault may need the calls that came before it.
@@ -43,6 +50,8 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
     plan = origin.with_paths()
     unfamiliar = (replace(a, env={k: v for k, v in a.env.items() if os.environ.get(k) != v}) for a in plan.arms)
     require_consent(replace(plan, arms=tuple(unfamiliar)), trusted)
+    if result.header.format == 1:
+        print("that run is of 0.1.0, whose reductions had other payloads; only it can repeat those", file=sys.stderr)
     for file in origin.changed:
         print(printable(f"{file} has changed since that run, and is used as it is now"), file=sys.stderr)
     request = replace(
@@ -60,6 +69,20 @@ def replay_request(result: Result, arm: str | None, trial: int | None, case: str
     )
     request.check()
     return request
+
+
+def _same_programs(result: Result, arm: Arm, programs: range | None) -> Stress | None:
+    """As many as its trials got to, however long they now take. A fault may need all the calls that came before it."""
+    if arm.stress is None:
+        return None
+    trials = [trial for trial in result.trials if trial.arm == arm.name and trial.number in arm.trials]
+    finished = (trial.streamed.programs for trial in trials if trial.streamed)
+    broken = (number + 1 for t in trials for b in t.breaks if (number := program_in(b.phase)) is not None)
+    if programs is None and (reached := max([*finished, *broken], default=0)):
+        programs = range(arm.stress.first_program, reached)
+    if programs is None:
+        return arm.stress
+    return replace(arm.stress, first_program=programs.start, programs=programs.stop, seconds=None, calls=None)
 
 
 def _inherited(result: Result) -> dict[str, str]:

@@ -1,30 +1,30 @@
 """Reduces a failure to the least that still shows it."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from collective_truth.analysis.result import Result
+from collective_truth.analysis.result import Result, Trial
 from collective_truth.analysis.summaries import size_of
-from collective_truth.backends import backend_for
 from collective_truth.conductor.choice import choose_stack
-from collective_truth.conductor.launchers import local_cluster
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import default_folder, require_unused
 from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
-from collective_truth.narrow.replay import replay_request
-from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
-from collective_truth.plan.cases import NO_CALL, Case, parse_case
+from collective_truth.plan.cases import NO_CALL, PLAIN_GATHER, Case, parse_case
+from collective_truth.plan.model import Plan, PlannedCall
 from collective_truth.plan.privacy import recorded_value
 from collective_truth.plan.request import Request
+from collective_truth.plan.schedule import MANNERS, PLAIN_CALL
+from collective_truth.plan.stress import Menu
+from collective_truth.records.spans import from_spans
+from collective_truth.records.trial import program_in
 
 T = TypeVar("T")
 
 _CALIBRATION_TRIALS = 6
 _CONFIRMING_TRIALS = 2
+_LEAST_CALLS, _LEAST_SECONDS = 30_000, 20.0
+"""For which a program is repeated, where one pass shows nothing."""
+_CALLS_WORTH_SIMPLIFYING = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Target:
     """None for a failure outside any case, such as at the start."""
     failures: int
     trials: int
+    program: int | None = None
+    """The stress program that it was in."""
+    call: int | None = None
 
 
 @dataclass
@@ -61,15 +64,19 @@ class Shrunk:
 
 def choose_target(result: Result, arm: str | None, case: str | None) -> Target:
     """The smallest wrong case; else the first hang or crash."""
-    wrong = [(f.arm, f.trial, "wrong", f.case if f.collective else None) for f in sorted(result.findings, key=size_of)]
-    broken = [(b.arm, b.trial, b.outcome, b.case) for b in result.breaks]
-    failures = [entry for entry in wrong + broken if arm in (None, entry[0]) and case in (None, entry[3])]
+    # A fault that shows in an isolated case needs no program. Of one that does, the first finding is the cause.
+    alone = sorted((finding for finding in result.findings if not finding.place), key=size_of)
+    wrong = [Target(f.arm, f.trial, "wrong", f.case if f.collective else None, 0, 0) for f in alone]
+    placed = sorted(((f.place, f) for f in result.findings if f.place), key=lambda p: (p[0].program, p[0].call))
+    wrong += [Target(f.arm, f.trial, "wrong", f.case, 0, 0, place.program, place.call) for place, f in placed]
+    broken = [Target(b.arm, b.trial, b.outcome, b.case, 0, 0, program_in(b.phase)) for b in result.breaks]
+    failures = [each for each in wrong + broken if arm in (None, each.arm) and case in (None, each.case)]
     if not failures:
         raise UsageError(f"{result.path} has no such wrong, crashing or hanging case: there is nothing to shrink")
-    name, trial, outcome, chosen = failures[0]
-    alike = {entry[1] for entry in failures if (entry[0], entry[2], entry[3]) == (name, outcome, chosen)}
-    ran = next(each.ran for each in result.arms if each.name == name)
-    return Target(name, trial, outcome, chosen, len(alike), max(ran, len(alike)))
+    first = failures[0]
+    alike = {f.trial for f in failures if (f.arm, f.outcome, f.case) == (first.arm, first.outcome, first.case)}
+    ran = next(each.ran for each in result.arms if each.name == first.arm)
+    return replace(first, failures=len(alike), trials=max(ran, len(alike)))
 
 
 def fewest(items: Sequence[T], still_fails: Callable[[tuple[T, ...]], bool | None]) -> tuple[T, ...]:
@@ -98,14 +105,17 @@ class Shrinker:
         found = self.found
         try:
             if self._reproduce():
-                sized = [self._plainest, self._size, self._controls] if found.target.case else []
-                for step in (self._ranks, self._variables, *sized):
+                for step in self.steps():
                     step()
                 found.finished = True
         except OutOfTime:
             found.notes.append("The time budget ran out. What is shown holds, but is not the least; raise --budget.")
         found.trials = self._lab.trials_run
         return found
+
+    def steps(self) -> list[Callable[[], None]]:
+        sized = [self._plainest, self._size, self._controls] if self.found.target.case else []
+        return [self._ranks, self._variables, *sized]
 
     def _keep_if_failing(self, setup: Setup) -> bool:
         if failing := bool(self._lab.fails(setup)):
@@ -213,56 +223,90 @@ class Shrinker:
         found.fails_without_collective = lab.fails(idle)
 
 
-_MOST_SCRIPT_RUNS = 5
+class ProgramShrinker(Shrinker):
+    """For a failure in a stress program. Any wrong result counts as the same one, as calls shift when others go."""
 
+    def __init__(self, lab: Lab, target: Target, trial: Trial, plan: Plan, say: Callable[[str], None]) -> None:
+        assert trial.streamed and lab.arm.stress and target.program is not None
+        checked = [plan.cases[number] for number in from_spans(trial.streamed.menu)]
+        menu = Menu(checked, trial.streamed.favoured, lab.arm.stress, plan.nproc, plan.device == "cpu")
+        key = plan.key(target.arm, target.trial)
+        self._program = tuple(menu.program(key, target.program))
+        self._before = tuple(menu.program(key, target.program - 1)) if target.program else ()
+        super().__init__(lab, replace(target, case=None), [self._program[0].case], say)
+        self.found.target = target
+        # Enough that a fault of the rate seen is all but sure to show again.
+        self._calls = max(_LEAST_CALLS, 8 * trial.stress.calls // max(1, trial.stress.wrong))
+        lab.seconds = max(_LEAST_SECONDS, 4 * trial.stress.seconds / max(1, trial.stress.wrong))
 
-@dataclass(frozen=True)
-class Investigation:
-    shrunk: Shrunk
-    injected: tuple[str, ...]
-    script: Path | None = None
-    script_fails: bool | None = None
-    script_says: str = ""
-    perf_command: str | None = None
+    def steps(self) -> list[Callable[[], None]]:
+        return [self._fewest_calls, self._ranks, self._variables, self._plainest, self._size]
 
-    @property
-    def complete(self) -> bool:
-        """No script can show a fault that we planted ourselves."""
-        return self.shrunk.finished and bool(self.script_fails or self.injected)
+    def _try(self, program: Sequence[PlannedCall]) -> bool:
+        return bool(program) and self._keep_if_failing(self.found.setup.with_program(program))
 
+    def _windows(self) -> Iterator[tuple[PlannedCall, ...]]:
+        """Ever more of the calls around the one that was wrong."""
+        everything, call = self._before + self._program, self.found.target.call
+        if call is not None:
+            end = len(self._before) + call + 1
+            yield from (everything[max(0, end - back) : end + on] for back, on in ((1, 0), (2, 0), (8, 4), (64, 32)))
+        yield from (self._program, everything)
 
-def investigate(
-    result: Result,
-    arm: str | None,
-    case: str | None,
-    budget: float,
-    out: Path | None,
-    trusted: bool,
-    say: Callable[[str], None],
-) -> Investigation:
-    target = choose_target(result, arm, case)
-    request = replace(replay_request(result, target.arm, None, None, trusted), locate=False)
-    folder, chosen, deadline = out or default_folder("shrink"), request.arms[0], time.monotonic() + budget
-    require_unused(folder)
-    say(f"shrinking: {target.outcome} in {target.case or 'no case'}, under arm {target.arm}")
-    with local_cluster(result.plan.nproc) as cluster, TemporaryDirectory(prefix="collective-truth-") as scratch:
-        stack = choose_stack(cluster, request)
-        shared = max(stack.sharers(cluster, result.plan.nproc)) > 1
-        lab = Lab(
-            cluster, stack, request, chosen, target.outcome, bool(target.case), Path(scratch), deadline, target.trial
+    def _reproduce(self) -> bool:
+        found, lab, windows = self.found, self._lab, list(dict.fromkeys(self._windows()))
+        self._say("reproducing it in one pass")
+        for setup in map(found.setup.with_program, windows):
+            if all(lab.failures(setup, 1)[0] for _ in range(3)):
+                found.setup, found.rate, lab.repeats = setup, 1.0, 2
+                found.reproduced = True
+                return True
+        self._say("reproducing it by making the calls again and again")
+        found.setup, last = replace(found.setup, calls=self._calls), parse_case(windows[0][-1].case)
+        smallest = (PlannedCall(replace(last, count=min(last.count, 64) or 64).id),)
+        found.reproduced = any(map(self._try, dict.fromkeys([smallest, *windows[:2], self._program])))
+        if not found.reproduced:
+            found.notes.append("It did not show again. It may be rarer than it seemed, or need the earlier programs.")
+        return found.reproduced
+
+    def _fewest_calls(self) -> None:
+        self._say("finding the fewest calls")
+        self.found.needs_earlier_calls = len(fewest(self.found.setup.program, self._try)) > 1
+
+    def _ranks(self) -> None:
+        self._say("finding the fewest ranks")
+        any(self._keep_if_failing(replace(self.found.setup, nproc=n)) for n in range(1, self.found.setup.nproc))
+        self.found.fewest_ranks = self.found.setup.nproc
+
+    def _change(self, which: Collection[int], call: Mapping[str, Any], case: Mapping[str, Any]) -> bool:
+        program = self.found.setup.program
+        changed = tuple(
+            replace(each, case=replace(parse_case(each.case), **case).id, **call) if at in which else each
+            for at, each in enumerate(program)
         )
-        shrunk = Shrinker(lab, target, [result.plan.cases[n] for n in result.plan.order(target.trial)], say).run()
-    if not shrunk.reproduced:
-        return Investigation(shrunk, chosen.inject)
-    folder.mkdir(parents=True, exist_ok=True)
-    script, backend = folder / "repro.py", backend_for(stack.backend, stack.device)
-    overridden = any(record.overrides for record in result.software)
-    script.write_text(standalone_script(shrunk.setup, backend, chosen, request.imports, shared, overridden), "utf-8")
-    say("running the standalone script")
-    for _ in range(1 if chosen.inject else min(lab.repeats, _MOST_SCRIPT_RUNS)):
-        ran = run_script(script, shrunk.setup, min(result.plan.timeout, 30), request.unset)
-        if ran.outcome == target.outcome:
-            break
-    says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)
-    command = perf_command(shrunk.setup, stack.backend)
-    return Investigation(shrunk, chosen.inject, script, ran.outcome == target.outcome, says, command)
+        return changed == program or self._try(changed)
+
+    def _plainest(self) -> None:
+        self._say("finding the plainest way to make them")
+        every = range(len(self.found.setup.program))
+        changes: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            *(({name: getattr(PLAIN_CALL, name)}, {}) for name in MANNERS.values()),
+            *(({}, {name: getattr(PLAIN_GATHER, name)}) for name in ("group", "offset", "in_place")),
+        ]
+        for change in changes:
+            if not self._change(every, *change) and 1 < len(every) <= _CALLS_WORTH_SIMPLIFYING:
+                for at in every:
+                    self._change([at], *change)
+
+    def _size(self) -> None:
+        """Only where one pass shows it: otherwise each size that passes would take the whole time."""
+        found = self.found
+        if found.setup.calls == 1 and len(found.setup.program) <= _CALLS_WORTH_SIMPLIFYING:
+            self._say("finding the smallest sizes")
+            for case in dict.fromkeys(call.case for call in found.setup.program):
+                which = [at for at, call in enumerate(found.setup.program) if call.case == case]
+                low, high = 0, parse_case(case).count
+                while low + 1 < high:
+                    middle = (low + high) // 2 if low else 1
+                    low, high = (low, middle) if self._change(which, {}, {"count": middle}) else (middle, high)
+        found.smallest_failing = found.setup.case.count

@@ -143,5 +143,9 @@ class Plan:
         first = calls.index(distinct[(self.first_call + trial) % len(distinct)]) if self.rotate else 0
         return [*range(first, len(calls)), *range(first)]
 
+    def key(self, arm: str, trial: int) -> str:
+        """That trial's payloads and programs derive from it."""
+        return f"{self.seed}/{arm}/{trial}"
+
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)

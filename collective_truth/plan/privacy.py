@@ -65,8 +65,10 @@ _PATH = re.compile(r"(~|\.{0,2})/[\w./+-]*")
 _PLAIN = re.compile(r"(?:[\s,:;=^!+./*()\[\]_-]|(?:[0-9]{1,20}|[^\W_]{1,16})(?![^\W_]))*")
 _IN_TEXT = re.compile(
     r"(?<=://)[^\s\"']{1,1000}(?=@)"
-    r"|(?<=[Bb]earer )[\w.~+/=-]{6,}|(?<=: Basic )[\w+/=]{6,}"
-    r"|(?:(?<=token=)|(?<=key=)|(?<=secret=)|(?<=password=)|(?<=[?&]sig=)|(?<=Signature=))[^\s&\"']{6,}"
+    r"|(?<=\w:)[^\s\"'/@:]{4,200}(?=@\w)"
+    r"|(?P<name>bearer |authorization[\"']?: ?[\"']?(?:[a-z]+ )?|(?:api[-_]?key|[-_]token)[\"']?: ?[\"']?"
+    r"|(?:token|key|secret|password|[?&]sig|signature)=)[^\s&\"']{6,}",
+    re.IGNORECASE,
 )
 _SHORTEST_SOUGHT = 6
 """A shorter value would turn up in any log by chance."""
@@ -95,7 +97,7 @@ class Secrets:
     def __init__(self, variables: Iterable[tuple[str, str]]) -> None:
         self._withheld = {(name, value) for name, value in variables if not is_recordable(name, value)}
         values = {value for _, value in self._withheld if len(value) >= _SHORTEST_SOUGHT}
-        self._values = sorted(values, key=len, reverse=True)
+        self.values = sorted(values, key=len, reverse=True)
 
     @staticmethod
     def around(arms: Iterable[Arm], library_prefixes: tuple[str, ...]) -> "Secrets":
@@ -103,14 +105,14 @@ class Secrets:
         inherited = (
             (name, value)
             for name, value in os.environ.items()
-            if name.startswith(library_prefixes) or _SECRET_NAME.search(name)
+            if name.startswith(library_prefixes) or _SECRET_NAME.search(name) or name.upper().endswith("PROXY")
         )
         return Secrets([*inherited, *(pair for arm in arms for pair in arm.env.items())])
 
     def __call__(self, text: str) -> str:
-        for value in self._values:
+        for value in self.values:
             text = text.replace(value, WITHHELD)
-        return _IN_TEXT.sub(WITHHELD, text)
+        return _IN_TEXT.sub(rf"\g<name>{WITHHELD}", text)
 
     def in_settings(self, text: str) -> str:
         """For a command or an arm's name, where a value follows its name, however short it is or however quoted."""

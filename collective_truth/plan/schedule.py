@@ -40,11 +40,13 @@ MANNERS = {
     "early producer": "early",
 }
 """The ways in which a call may be made -> the field of a PlannedCall that says so."""
-_PLAIN = PlannedCall("")
+PLAIN_CALL = PlannedCall("")
 
 
 def count_manners(calls: Sequence[PlannedCall]) -> dict[str, int]:
-    plain = {manner: countOf(map(attrgetter(name), calls), getattr(_PLAIN, name)) for manner, name in MANNERS.items()}
+    plain = {
+        manner: countOf(map(attrgetter(name), calls), getattr(PLAIN_CALL, name)) for manner, name in MANNERS.items()
+    }
     return {manner: len(calls) - number for manner, number in plain.items() if number < len(calls)}
 
 

@@ -247,6 +247,13 @@ class Cut(Tagged, tag="cut"):
     reason: str
 
 
+class ClaimedWrong(Tagged, tag="claimed-wrong"):
+    """A script's output matched its fail pattern. The log may no longer show that, with its secrets withheld."""
+
+    arm: str
+    trial: int
+
+
 class Stopped(Tagged, tag="stopped"):
     reason: str
     lost: list[int]
@@ -259,4 +266,4 @@ class Finished(Tagged, tag="finished"):
     trials: dict[str, int]
 
 
-JournalRecord = Began | GaveUp | Cut | Stopped | Finished
+JournalRecord = Began | GaveUp | Cut | ClaimedWrong | Stopped | Finished

@@ -15,6 +15,11 @@ PROGRAM = "program "
 """With its number, the phase of a stress program."""
 
 
+def program_in(phase: str) -> int | None:
+    number = phase.removeprefix(PROGRAM)
+    return int(number) if number.isdecimal() else None
+
+
 class Order(Tagged, tag=True):
     folder: str
     """A scratch folder for this process alone."""

@@ -1,14 +1,17 @@
 """The formats that results can be printed in."""
 
+import html
 import json
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from collective_truth.analysis.result import ArmResult, Result
 from collective_truth.analysis.summaries import arm_verdict
+from collective_truth.plan.privacy import Secrets
 from collective_truth.report import words
 from collective_truth.report.data import results_json, worst_verdict
 from collective_truth.report.document import as_text, printable
@@ -95,10 +98,22 @@ def as_html(results: Sequence[Result]) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()  # right whatever the encoding of standard output
 
 
-FORMATS: dict[str, Callable[[Sequence[Result]], str]] = {
+def _without_old_secrets(render: Callable[[Sequence[Result]], str], results: Sequence[Result]) -> str:
+    """The first release recorded values that are now withheld."""
+    text = render(results)
+    for result in (each for each in results if each.header.format == 1):
+        inherited = ((key.rpartition(".")[2], value) for key, value in result.fingerprint.items() if key[:4] == "env.")
+        for value in Secrets([*inherited, *(pair for arm in result.plan.arms for pair in arm.env.items())]).values:
+            for spelling in (value, json.dumps(value)[1:-1], html.escape(value, quote=False)):
+                text = text.replace(spelling, "(withheld)")
+    return text
+
+
+_RENDERERS: dict[str, Callable[[Sequence[Result]], str]] = {
     "text": lambda results: "\n\n".join(as_text(run_document(result)) for result in results),
     "json": lambda results: json.dumps(results_json(results)),
     "markdown": lambda results: "\n\n".join(as_markdown(run_document(result)) for result in results),
     "html": as_html,
     "junit": as_junit,
 }
+FORMATS = {name: partial(_without_old_secrets, render) for name, render in _RENDERERS.items()}

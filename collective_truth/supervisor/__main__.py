@@ -217,7 +217,7 @@ class Supervisor(Peers):
             local_rank=self._place.local_rank,
             sharers=self._opened.sharers,
             store=message.store,
-            key=f"{plan.seed}/{arm.name}/{start.trial}" + ("" if start.role == "trial" else f"/{start.launch}"),
+            key=plan.key(arm.name, start.trial) + ("" if start.role == "trial" else f"/{start.launch}"),
             trial=start.trial,
             continuing=start.attempt > 0,
             cases=cases,

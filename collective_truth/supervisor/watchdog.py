@@ -1,5 +1,6 @@
 """Watches one cold process from outside, and ends it if it stops making progress."""
 
+import mmap
 import os
 import signal
 import time
@@ -8,14 +9,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import BinaryIO
 
 from collective_truth.machine.processes import Stopwatch, describe_exit
 from collective_truth.records.trial import STARTING, Begin, Complete, Event, Order, Phase, Raised, read_event
 from collective_truth.supervisor.pool import Interpreter
 
 _POLL_SECONDS = 0.1
+_KEPT_BYTES = 1 << 20
 _GRACE_SECONDS = 0.5
 """Time for every rank to write its stack, or its own error, before any is killed and the others notice."""
+
+
+def _release_read_part(file: BinaryIO) -> None:
+    """Hours of stress would otherwise fill the scratch folder, which may be memory."""
+    if file.tell() > _KEPT_BYTES:
+        with suppress(OSError), mmap.mmap(file.fileno(), file.tell() // mmap.PAGESIZE * mmap.PAGESIZE) as read:
+            read.madvise(mmap.MADV_REMOVE)
 
 
 class Peers:
@@ -69,6 +79,7 @@ class Watchdog:
                 for line in lines:
                     self._follow(event := read_event(line))
                     on_event(event)
+                _release_read_part(events)
                 return bool(lines)
 
             self._interpreter.begin(self._order)

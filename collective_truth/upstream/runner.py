@@ -17,7 +17,7 @@ from collective_truth.evidence.folder import COPY, claim, default_folder, new_he
 from collective_truth.plan.model import Arm
 from collective_truth.plan.request import Request
 from collective_truth.records.messages import Ran
-from collective_truth.records.run import Header, Pin
+from collective_truth.records.run import ClaimedWrong, Header, Pin
 from collective_truth.upstream.store import Script
 
 _NOMINAL_CASES = ("all_gather.list/float32/n=1",)
@@ -81,6 +81,8 @@ class _ScriptTrials(Trials):
         failed, passed = (
             bool(matching_lines(p, outputs)) for p in (session.pin.fail_pattern, session.pin.pass_pattern)
         )
+        if failed:
+            session.journal.record(ClaimedWrong(arm.name, number))
         outcome = outcome_of(ending, failed, passed)
         return outcome, outcome in ("hang", "error")
 

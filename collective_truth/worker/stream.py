@@ -81,7 +81,7 @@ class Stream:
         self._controls_due: list[set[bool]] = [set() for _ in emitters]
         """For each held rank: whether among the small calls, or the others."""
         self._detailed = [0] * len(emitters)
-        self._phase, self._next_pulse, self._next_report = Phase("stress"), 0.0, 0.0
+        self._phase, self._next_pulse = Phase("stress"), 0.0
         self.records: list[Streamed] = []
 
     def run(self, cases: Sequence[str], checked: int, favoured: Collection[str], failed: bool) -> None:
@@ -93,13 +93,13 @@ class Stream:
         stress, first, started, barren = self._stress, self.records[0], time.monotonic(), 0
         while True:
             before = first.calls
-            wrong = self._program(menu.program(self._checker.trial, first.programs), started)
+            wrong = self.check(menu.program(self._checker.trial, first.programs), started)
             barren = 0 if first.calls > before else barren + 1
             reached = ((first.seconds, stress.seconds), (first.calls, stress.calls), (first.programs, stress.programs))
             done = barren == _BARREN_PROGRAMS or any(limit is not None and now >= limit for now, limit in reached)
             # No library promises a result when a peer fails, so nothing counts until all have got this far.
             go_on = self._all_say(not done and (stress.keep_going or not any(wrong)))
-            self._report(wrong, last=not go_on)
+            self._report(wrong)
             if not go_on:
                 return
 
@@ -115,13 +115,13 @@ class Stream:
         checker, stress = self._checker, self._stress
         if not self._all_say(stress.keep_going or not failed):
             return None
-        for mask in checker.agreement.gather("menu", f"{checked:x}", checker.world):
+        for mask in checker.agreement.gather(f"menu/{checker.trial}", f"{checked:x}", checker.world):
             checked &= int(mask, 16)
         positions = from_mask(checked)
         menu = Menu([cases[at] for at in positions], favoured, stress, len(checker.world), self._on_host)
         start = {"menu": to_spans(positions), "favoured": sorted(favoured), "programs": stress.first_program}
         self.records = [Streamed(**start) for _ in self._emitters]  # type: ignore[arg-type]
-        self._report([[] for _ in self._emitters], last=True)
+        self._report([[] for _ in self._emitters])
         return menu if menu.kinds or stress.script else None
 
     def _load_kernels(self) -> None:
@@ -144,19 +144,23 @@ class Stream:
             for emit in self._emitters:
                 emit(self._phase)
 
-    def _program(self, calls: Sequence[PlannedCall], started: float) -> list[list[Found]]:
-        """Each held rank's findings."""
-        checker, number = self._checker, self.records[0].programs
-        self._phase, self._next_pulse = Phase(f"{PROGRAM}{number}"), 0.0
-        self._pulse()
+    def prepare(self, calls: Sequence[PlannedCall], number: int) -> tuple[Schedule, list[Batch], list[Operand]]:
+        checker = self._checker
         schedule, stock = Schedule(calls, self._on_host), Stock(f"{checker.trial}/{number}")
         batches = [
             Batch(checker, held, arena, stock, calls, list(schedule.spares))
             for held, arena in zip(checker.held, self._arenas, strict=True)
         ]
-        operands = _operands(calls, schedule, batches)
         for batch in batches:
             batch.fill()
+        return schedule, batches, _operands(calls, schedule, batches)
+
+    def check(self, calls: Sequence[PlannedCall], started: float) -> list[list[Found]]:
+        """One program. Gives each held rank's findings."""
+        checker, number = self._checker, self.records[0].programs
+        self._phase, self._next_pulse = Phase(f"{PROGRAM}{number}"), 0.0
+        self._pulse()
+        schedule, batches, operands = self.prepare(calls, number)
         checker.route.opening.logged()  # earlier lines are no reason for these calls
         executor = _ProgramExecutor(checker, operands, number, self._pulse)
         executor.run(schedule.steps)
@@ -218,10 +222,7 @@ class Stream:
             due.remove(small)
         return controls
 
-    def _report(self, wrong: list[list[Found]], last: bool) -> None:
-        if not (last or any(wrong) or time.monotonic() >= self._next_report):
-            return
-        self._next_report = time.monotonic() + 1
+    def _report(self, wrong: list[list[Found]]) -> None:
         for emit, record, found in zip(self._emitters, self.records, wrong, strict=True):
             for finding in found:
                 emit(finding)

@@ -362,3 +362,18 @@ def test_every_size_runs_one_variant_which_compiles_for_amd_and_nvidia_with_128_
     assert [row[0] for row in rows] == ["gfx1100"] * 2 + ["gfx942"] * 2 + ["90"] * 2, done.stderr
     # Only the block's rotation is a single word.
     assert all(int(wide) >= 4 and int(narrow) <= 1 for _, _, wide, narrow in rows), rows
+
+
+def test_the_producer_kernel_is_used_only_if_it_copies_rightly(device, monkeypatch):
+    from collective_truth.memory import producer
+
+    real = producer._copy
+    with monkeypatch.context() as patch:
+        patch.setattr(producer, "_copy", lambda target, source, early: real(target[:-256], source[:-256], early))
+        producer.install(device)
+    assert device.copy_kernel is None
+    producer.install(device)
+    assert device.copy_kernel is real
+    source, target = torch.arange(512, dtype=torch.int32).view(torch.uint8), blank(device, 2048)
+    device.copy_early(target, source.to(device.torch_device))
+    assert torch.equal(target.cpu(), source)

@@ -13,8 +13,8 @@ from collective_truth.conductor.resume import risks
 from collective_truth.narrow.lab import Setup
 from collective_truth.narrow.shrink import fewest
 from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
-from collective_truth.plan.cases import parse_case
-from collective_truth.plan.model import Arm
+from collective_truth.plan.cases import PLAIN_GATHER, parse_case
+from collective_truth.plan.model import Arm, PlannedCall
 from collective_truth.plan.suites import suite_cases
 from collective_truth.report.words import replay_command
 
@@ -177,3 +177,18 @@ def test_doctor_offers_a_switch_only_when_the_counts_support_it(tmp_path, fault,
 def test_doctor_says_why_it_could_not_test(tmp_path):
     ran = command("doctor", "--backend=rccl", cwd=tmp_path)
     assert ran.code == 3 and ran.out.startswith("Could not test, because torch")
+
+
+def test_a_script_of_a_stress_program_passes_on_a_healthy_library(tmp_path):
+    calls = (
+        PlannedCall("all_reduce/bfloat16/n=9/op=sum/offset=1", buffer=1, lag=3, late=1),
+        PlannedCall("all_gather.single/float32/n=70/in_place", buffer=1, busy=True),
+        PlannedCall("all_reduce/int32/n=5/op=max/group=tail", lag=9),
+        PlannedCall("all_gather.list/int32/n=5/group=tail", fed=True),
+        PlannedCall("send_recv/uint8/n=3/root=2/group=twin", buffer=2),
+        PlannedCall("gather/float16/n=0/root=1", lag=1),
+    )
+    setup = Setup(PLAIN_GATHER, 3, (), calls=12).with_program(calls)
+    (tmp_path / "s.py").write_text(standalone_script(setup, GLOO, Arm("a", 1), (), False))
+    ran = run_script(tmp_path / "s.py", setup, 120)
+    assert ran.outcome == "pass", ran.output

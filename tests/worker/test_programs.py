@@ -35,7 +35,8 @@ Device.has_streams = Device.has_graphs = True
 Device.on_stream = lambda self, number: during("on_side_stream", True)
 Device.new_graph, Device.is_capturing = new_graph, lambda self: state.capture is not None
 Device.copy = lambda self, target, source: enqueue(lambda: target.copy_(source))
-Device.keep_busy = lambda self: None
+Device.keep_busy = Device.start_load = lambda self: None
+Device.mark = lambda self: self.synchronize
 Device.synchronize = lambda self: [queue.pop(0)() for _ in list(queue)]
 
 def right(tensor, **options):
