@@ -48,6 +48,8 @@ class Lines(Progress):
 
     def _status(self) -> str:
         left = (time.monotonic() - self._started) * (1 / max(self._fraction(), 1e-9) - 1)
+        if self._stress and self._stress.seconds:  # a slow start says nothing of what is left
+            left = (self._total - self._counts.total() - self._within) * self._stress.seconds
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self._counts.items())
         trials = f"{self._counts.total()}{'' if self._duration else f'/{self._total}'} trials"
         return f"{self._calls}{trials}{counts and f' ({counts})'}, ETA {left:.0f} s"

@@ -50,6 +50,8 @@ class Launch:
     """Positions in `numbers` that get a short timeout."""
     given_up: Sequence[int] = ()
     """Cases that are recorded as skipped."""
+    known: Sequence[int] | None = ()
+    """As in Run."""
 
 
 class Session:
@@ -109,7 +111,8 @@ class Session:
         name, members = f"{self._number}.{next(self._launches)}", to_spans(launch.members)
         start = Start(name, launch.role, launch.arm, launch.trial, launch.attempt, members, launch.cases)
         numbers, hurried, given_up = map(to_spans, (launch.numbers, launch.hurried, launch.given_up))
-        return Run(start, numbers, store, tuple(launch.inject), list(upcoming), hurried, given_up)
+        known = None if launch.known is None or launch.role != "trial" else to_spans(launch.known)
+        return Run(start, numbers, store, tuple(launch.inject), list(upcoming), hurried, given_up, known)
 
     def _ask(self, messages: Mapping[int, Message]) -> Iterator[tuple[int, Message]]:
         for rank, answer in self.cluster.ask(messages, self._patience):

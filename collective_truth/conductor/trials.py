@@ -144,19 +144,21 @@ class Trials:
         remaining = [case for case in order if case not in hangs.given_up[arm.name]] or order[:1]
         seen: set[str] = set()
         hung: list[int] = []
-        streak, last_broken, checked, unstarted = 0, None, False, False
+        checked: set[int] = set()
+        streak, last_broken, unstarted = 0, None, False
         for attempt in itertools.count():
             launch = Launch(
                 *("trial", arm.name, number, self._session.everyone, remaining, arm.inject, attempt),
                 hurried=[at for at, case in enumerate(remaining) if hangs.is_expected(arm.name, case)],
                 given_up=() if attempt else sorted(set(order) - set(remaining)),
+                known=None if "wrong" in seen and not (arm.stress and arm.stress.keep_going) else sorted(checked),
             )
             answers = self._session.launch([launch], upcoming).values()
             outcomes = {answer.outcome for answer in answers}
             seen |= outcomes | {"wrong" for answer in answers if answer.wrong and "error" not in outcomes}
             worked = set.intersection(*(set(from_spans(answer.checked)) for answer in answers))
             hangs.worked(arm.name, worked)
-            checked = checked or bool(worked)
+            checked |= worked
             if (position := _broken_position(answers)) is None:
                 unstarted = any(answer.phase in STARTING for answer in answers)
                 break

@@ -79,6 +79,8 @@ class Run(_Message):
     """The arms of the next launches, whose interpreters may be started ahead."""
     hurried: Spans
     given_up: Spans
+    known: Spans | None
+    """Cases that the trial's earlier launches checked, for its stress programs to draw from. None: no programs."""
 
 
 class Close(_Message):

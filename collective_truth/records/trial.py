@@ -49,6 +49,8 @@ class Order(Tagged, tag=True):
     continuing: bool = False
     cases: list[str] = field(default_factory=list)
     stress: Stress | None = None
+    known: list[str] = field(default_factory=list)
+    """Further cases that its programs may draw from."""
     inject: tuple[str, ...] = ()
     lazy: bool = False
     reverse_devices: bool = False

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,6 +21,12 @@ from collective_truth.routes import Opening, Route
 
 PATIENCE = timedelta(days=20)
 """torch's own. Hangs are the watchdog's, which keeps their stacks and allows for a suspension."""
+_ALWAYS_TAKEN = list(
+    product(
+        ("int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
+        (None, "sum", "avg", "min", "max", "product"),
+    )
+)
 
 
 class TorchRoute(Route):
@@ -27,6 +34,8 @@ class TorchRoute(Route):
         """Given a live `group`, it starts nothing."""
         super().__init__(opening)
         self._device, self._functions = opening.devices[0], _Functions(opening.overrides)
+        self._is_nccl = opening.backend.torch_backend == "nccl"
+        self._taken: set[tuple[str, str | None]] = set(_ALWAYS_TAKEN)
         if group is None:
             name, device = opening.backend.torch_backend, self._device
             eager = {"device_id": None if device.is_host else device.torch_device}
@@ -39,7 +48,7 @@ class TorchRoute(Route):
 
     @property
     def orders_streams(self) -> bool:
-        return self.opening.backend.torch_backend == "nccl" and not self.opening.overrides
+        return self._is_nccl and not self.opening.overrides
 
     def communicator(self, members: range | None) -> Any:
         return self._group if members is None else dist.new_group(list(members), PATIENCE)
@@ -50,7 +59,23 @@ class TorchRoute(Route):
             options["op"] = _reduce_op(case.op)
         if not blocking:
             options["async_op"] = True
+        if self._is_nccl and (case.dtype, case.op) not in self._taken and self._opens_an_nccl_group(case):
+            self._ask_outside_a_group(case, calls[0], options)
         return case.row.call(self._functions, calls[0], **options)
+
+    def _opens_an_nccl_group(self, case: Case) -> bool:
+        grouped = case.row.batched or case.row.pairwise or case.call in ("all_to_all.list", "gather", "scatter")
+        return grouped and self._is_nccl and not any(name in self.opening.overrides for name in case.row.functions)
+
+    def _ask_outside_a_group(self, case: Case, call: Call, options: Mapping[str, Any]) -> None:
+        """torch looks at the type and op only after ncclGroupStart, and a refusal leaves that group open for good."""
+        shares = torch.empty(call.shape.world, dtype=getattr(torch, case.dtype), device=self._device.torch_device)
+        if case.op:
+            scatter = getattr(dist, current_name("reduce_scatter_tensor"))
+            scatter(torch.empty_like(shares[:1]), shares, op=options["op"], group=call.communicator)
+        else:
+            dist.broadcast(shares, call.ranks[0], group=call.communicator)
+        self._taken.add((case.dtype, case.op))
 
     def wait(self, work: Any) -> None:
         if not isinstance(work, torch.Tensor):  # a function that returns its result has finished
@@ -68,13 +93,12 @@ class TorchRoute(Route):
 
         That would read as corruption, though no program that stops at the exception could meet it.
         """
-        if not case.row.batched:
-            return
-        with suppress(AttributeError, RuntimeError):  # these are private; the call below is what decides
-            if dist.distributed_c10d._world.pg_coalesce_state.pop(communicator, None) is None:
-                communicator._start_coalescing(self._device.torch_device)
-            communicator._end_coalescing(self._device.torch_device)
-        if not is_in_step(communicator, self._device):
+        if case.row.batched:
+            with suppress(AttributeError, RuntimeError):  # these are private; the call below is what decides
+                if dist.distributed_c10d._world.pg_coalesce_state.pop(communicator, None) is None:
+                    communicator._start_coalescing(self._device.torch_device)
+                communicator._end_coalescing(self._device.torch_device)
+        if (case.row.batched or self._opens_an_nccl_group(case)) and not is_in_step(communicator, self._device):
             raise RuntimeError("the group no longer works after it refused this call")
 
     def tally(self, tensors: Sequence[Any], communicator: Any) -> None:

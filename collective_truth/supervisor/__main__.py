@@ -179,7 +179,7 @@ class Supervisor(Peers):
         order = self._order(message, [(message.start.cases or self._plan.cases)[number] for number in numbers])
         interpreter = self._pool.take(self._recipe(message.start.arm), list(map(self._recipe, message.upcoming)))
         try:
-            recorder = LaunchRecorder(self._files, message.start, order, numbers)
+            recorder = LaunchRecorder(self._files, message.start, order, numbers + from_spans(message.known or []))
 
             def on_event(event: Event) -> None:
                 recorder.on_event(event)
@@ -221,7 +221,8 @@ class Supervisor(Peers):
             trial=start.trial,
             continuing=start.attempt > 0,
             cases=cases,
-            stress=arm.stress_in(start.trial) if start.role == "trial" else None,
+            stress=arm.stress_in(start.trial) if message.known is not None else None,
+            known=[plan.cases[number] for number in from_spans(message.known or [])],
             inject=message.inject,
             lazy=arm.init == "lazy",
             reverse_devices=arm.device_order == "reversed",

@@ -69,7 +69,7 @@ class LaunchRecorder:
     """Findings and firings are written as they come. Other cases are summed up as spans, to keep records small."""
 
     def __init__(self, files: RankFiles, start: Start, order: Order, numbers: Sequence[int]) -> None:
-        """`numbers` are the places of the order's cases in the plan."""
+        """`numbers` are the places of the order's cases, and then its known ones, in the plan."""
         self._files, self._start, self._order, self._numbers = files, start, order, numbers
         self._launch, self._role = start.launch, None if start.role == "trial" else start.role
         self._started = time.monotonic()

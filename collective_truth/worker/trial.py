@@ -108,8 +108,9 @@ class _Trial:
         if not order.stress:
             return
         stream = Stream(self.checker, order.stress, [events.emit for events in self._events])
-        checked = (1 << len(order.cases)) - 1 - self._unchecked
-        stream.run(order.cases, checked, {call for name in OVERRIDES for call in CALLED_BY[name]}, any(self._failures))
+        cases = order.cases + order.known
+        checked = (1 << len(cases)) - 1 - self._unchecked
+        stream.run(cases, checked, {call for name in OVERRIDES for call in CALLED_BY[name]}, any(self._failures))
         for at, record in enumerate(stream.records):
             self._failures[at] += record.wrong
             self._checked.update(key.removeprefix("call:") for key in record.covered if key.startswith("call:"))

@@ -240,3 +240,9 @@ def test_ctrl_c_keeps_what_was_checked_and_a_resume_finishes(tmp_path, marked):
 def test_bad_input_is_refused(options, said):
     with pytest.raises(UsageError, match=said):
         stress(backend="gloo", **options)
+
+
+def test_after_a_case_breaks_the_programs_still_draw_from_those_before_it(sweep):
+    cases = ("all_reduce/int32/n=8/op=sum", "broadcast/int8/n=8/root=0", "all_gather.list/int8/n=8")
+    result = sweep(cases=cases, stress=Stress(calls=2000), seed=0, inject=("crash@1:only=broadcast",))
+    assert result.stress.covered["call:all_reduce"] and not result.stress.covered["call:broadcast"]
