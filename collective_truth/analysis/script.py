@@ -15,10 +15,7 @@ from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import COPY
 from collective_truth.evidence.reader import Evidence, RankLaunch
 from collective_truth.evidence.sources import open_source
-from collective_truth.records.run import (
-    ClaimedWrong,
-    Pin,
-)
+from collective_truth.records.run import ClaimedWrong, Pin
 
 _CPU_SECONDS = 2.0
 _CHARACTERS_PER_SECOND = 5_000_000

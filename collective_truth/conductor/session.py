@@ -11,23 +11,8 @@ from collective_truth.conductor.cluster import Cluster
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import RECEIVED, Appender, now, rank_file
 from collective_truth.plan.model import Plan
-from collective_truth.records.messages import (
-    Close,
-    Copies,
-    Going,
-    Message,
-    Open,
-    Ran,
-    Refusal,
-    Run,
-    Stalled,
-    Stop,
-)
-from collective_truth.records.run import (
-    Began,
-    Header,
-    Start,
-)
+from collective_truth.records.messages import Close, Copies, Going, Message, Open, Ran, Refusal, Run, Stalled, Stop
+from collective_truth.records.run import Began, Header, Start
 from collective_truth.records.spans import to_spans
 
 

@@ -22,12 +22,7 @@ from collective_truth.evidence.sources import SEAL, seal
 from collective_truth.plan.cases import PLAIN_GATHER, controls, parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import Portable
-from collective_truth.records.run import (
-    Began,
-    Finished,
-    Header,
-    Stopped,
-)
+from collective_truth.records.run import Began, Finished, Header, Stopped
 from collective_truth.records.spans import from_mask
 
 

@@ -12,10 +12,7 @@ from collective_truth.evidence.folder import now
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Arm, Plan
 from collective_truth.records.messages import Ran
-from collective_truth.records.run import (
-    Cut,
-    GaveUp,
-)
+from collective_truth.records.run import Cut, GaveUp
 from collective_truth.records.spans import from_spans
 from collective_truth.records.trial import STARTING
 from collective_truth.supervisor.pool import MAX_AHEAD

@@ -67,7 +67,7 @@ _IN_TEXT = re.compile(
     r"(?<=://)[^\s\"']{1,1000}(?=@)"
     r"|(?<=\w:)[^\s\"'/@:]{4,200}(?=@\w)"
     r"|(?P<name>bearer |authorization[\"']?: ?[\"']?(?:[a-z]+ )?|(?:api[-_]?key|[-_]token)[\"']?: ?[\"']?"
-    r"|(?:token|key|secret|password|[?&]sig|signature)=)[^\s&\"']{6,}",
+    r"|(?:token|key|secret|password|[?&]sig|signature)=)[^\s&,\"']{6,}",
     re.IGNORECASE,
 )
 _SHORTEST_SOUGHT = 6

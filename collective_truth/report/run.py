@@ -11,9 +11,7 @@ from collective_truth.machine.compare import describe_groups, group_alike
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import without_secrets
-from collective_truth.records.run import (
-    Pin,
-)
+from collective_truth.records.run import Pin
 from collective_truth.report import words
 from collective_truth.report.coverage import (
     digests_section,

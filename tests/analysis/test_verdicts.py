@@ -1,5 +1,6 @@
 """What may and may not be called clean or corrupt, on real Gloo."""
 
+import json
 import shutil
 import subprocess
 from dataclasses import replace
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from conftest import plugin
 
+from collective_truth import load
 from collective_truth.analysis.summaries import case_outcomes
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case, parse_case
@@ -189,3 +191,16 @@ def test_what_was_not_tested_comes_from_the_cases_that_ran(sweep):
     ):
         assert words in said
     assert "in flight" not in said
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [("bitflip", "corrupt"), ("unwritten", "inconclusive")])
+def test_a_wrong_output_in_a_call_that_was_interrupted_is_never_forgotten(sweep, copy_of, fault, verdict):
+    folder = copy_of(sweep(cases=("all_gather.list/float32/n=8",), inject=(f"{fault}@0",)).path)
+    path = folder / "ranks/0001.jsonl"
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    next(record for record in records if record["type"] == "end").update({"outcome": "interrupted", "pass": []})
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    result = load(folder)
+    assert result.verdict == verdict and any("as the run was cut off" in d for d in result.doubts) == (
+        verdict != "corrupt"
+    )

@@ -147,7 +147,7 @@ def test_a_hang_names_the_case_and_shows_each_ranks_stack(sweep):
     result = sweep(suite="upstream", arms=(Arm("a", 1, inject=("hang@1",), case_timeout=2), Arm("b", 1)))
     (hang,) = result.breaks
     assert (hang.outcome, hang.origin, hang.phase, hang.case) == ("hang", (1,), "case", result.plan.cases[0])
-    assert "in _hang" in hang.ranks[1].stack and "in all_gather" in hang.ranks[0].stack
+    assert "in hang" in hang.ranks[1].stack and "in all_gather" in hang.ranks[0].stack
     assert [trial.outcome for trial in result.trials] == ["hang", "pass"] and result.exit_code == 3
 
 

@@ -4,15 +4,18 @@ import json
 import os
 import shutil
 import zipfile
+from dataclasses import replace
 
 import pytest
-from conftest import command
+from conftest import ROOT, command
 from runs import TINY
 
 from collective_truth import UsageError, load
 from collective_truth.conductor.resume import stored_run
+from collective_truth.evidence.origin import StoredPlan, origin_of
 from collective_truth.narrow.replay import replay_request
 from collective_truth.plan.files import load_request
+from collective_truth.plan.model import Arm
 from collective_truth.plan.privacy import Secrets, is_recordable
 from collective_truth.plan.request import Request
 from collective_truth.report.formats import FORMATS
@@ -191,3 +194,47 @@ def test_no_file_in_the_working_folder_is_imported_unasked(clean_run, copy_of):
 def test_an_import_is_the_file_that_was_named_even_if_a_module_has_its_name(sweep, tmp_path):
     (tmp_path / "queue.py").write_text("import torch.distributed as dist\ndist.all_gather = lambda *a, **k: None")
     assert sweep(cases=(TINY[-1],), imports=(str(tmp_path / "queue.py"),)).verdict == "corrupt"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "proxy bob:hunter2pass@proxy.invalid:8080 refused",
+        "{'Authorization': 'Basic hunter2pass'}",
+        "Authorization: token hunter2pass",
+        "X-Api-Key: hunter2pass",
+        "GET /a?TOKEN=hunter2pass&b=1",
+    ],
+)
+def test_credentials_in_free_text_are_withheld(text):
+    assert Secrets(())(text) == text.replace("hunter2pass", "<withheld>")
+
+
+def test_a_secret_that_the_first_release_recorded_reaches_no_report(copy_of):
+    folder = copy_of(ROOT / "logs/gloo-numerics")
+    header = json.loads((folder / "plan.json").read_text())
+    header["plan"]["arms"][0]["env"] = {"HF_TOKEN": "hf_hunter2"}
+    (folder / "plan.json").write_text(json.dumps(header))
+    result = load(folder)
+    assert [name for name, render in FORMATS.items() if "hunter2" in render([result])] == []
+
+
+def test_a_module_or_a_bare_file_name_is_never_swapped_in_silence(tmp_path, monkeypatch):
+    arms = (Arm("a", 1, {"MY_CONF_FILE": "myconf"}),)
+    plan = Request(arms=arms, imports=("mine",)).resolve("gloo", "cpu", 2)
+    for folder in (tmp_path / "there", tmp_path / "here"):
+        folder.mkdir()
+        for name in ("mine.py", "myconf"):
+            (folder / name).write_text(folder.name)
+    monkeypatch.chdir(tmp_path / "there")
+    origin = origin_of(plan, {})
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(UsageError, match=r"mine\.py .* Go to that folder"):
+        StoredPlan(plan, origin, tmp_path / "there/run")
+    stored = StoredPlan(replace(plan, imports=()), origin, tmp_path / "there/run").with_paths()
+    assert stored.arms[0].env == {"MY_CONF_FILE": str(tmp_path / "there/myconf")}
+
+
+def test_not_even_typing_is_imported_from_the_working_folder(tmp_path, clean_run):
+    (tmp_path / "typing.py").write_text("raise SystemExit(7)")
+    assert command("report", clean_run, cwd=tmp_path).code == 0

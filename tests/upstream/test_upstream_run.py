@@ -168,3 +168,9 @@ def test_nothing_outlives_the_command(tmp_path, marked, how, code):
     marked.assert_none_left()
     result = load(tmp_path / "run")
     assert result.verdict == "inconclusive" and result.stopped
+
+
+def test_a_failure_counts_though_its_words_are_withheld_from_the_log(tmp_path):
+    script = identify("keyed", b"print('ALL CORRECT'); print('key=12345678 FAILING CASES')")
+    result = runner.run_script(script, Request(backends=("gloo",), nproc=1, repeats=1), tmp_path / "run", Progress())
+    assert result.verdict == "corrupt" and "withheld" in result.findings[0].summary
