@@ -62,7 +62,7 @@ def check(
     group = dist.group.WORLD if group is None else group
     if dist.get_rank(group) < 0:
         raise UsageError("this rank is not a member of the group")
-    own = {canonical_name(name): delivering(function) for name, function in (functions or {}).items()}
+    own = {canonical_name(name): delivering(name, function) for name, function in (functions or {}).items()}
     collectives, dtypes, counts, inject = collective_names(collectives), texts(dtypes), texts(counts), texts(inject)
     chosen, cases = collectives or [row for name in own for row in CALLED_BY[name]], list(preflight_cases())
     if suite or chosen or dtypes or counts:

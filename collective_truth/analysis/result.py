@@ -134,8 +134,9 @@ class StressTotals:
 
     @property
     def bound(self) -> float | None:
-        """The 95% upper bound on the share of calls that go wrong, where none did."""
-        return -math.expm1(math.log(0.05) / self.calls) if self.calls and not self.wrong else None
+        """The 95% upper bound on the rate of a fault that strikes any call alike, where none went wrong."""
+        calls = self.calls - self.covered["size:empty"]
+        return -math.expm1(math.log(0.05) / calls) if calls > 0 and not self.wrong else None
 
 
 _SUMMED = ("wrong", "planted", "caught", "bytes")

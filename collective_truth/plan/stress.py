@@ -7,11 +7,11 @@ like calls, or two rare things at once, is met far sooner so than in one even mi
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import count, cycle
 from random import Random
 
 from collective_truth.errors import UsageError
-from collective_truth.plan.cases import GROUPS, NO_CALL, Case, parse_case
+from collective_truth.plan.cases import GROUPS, Case, parse_case
 from collective_truth.plan.collectives import COLLECTIVES, RankShape
 from collective_truth.plan.dtypes import DTYPES, OPS
 from collective_truth.plan.model import PlannedCall, Stress
@@ -45,9 +45,11 @@ def menu_cases(
     """One isolated call of each kind, and of each way of calling. Programs draw only what the library then took."""
     if exact:
         kinds = list(map(parse_case, exact))
-        if odd := next((case for case in kinds if case.layout or case.values or case.mode == NO_CALL), None):
-            raise UsageError(f"stress leaves layouts and edge values to their suites. Give {odd.id} to `run`")
-        kinds = [replace(case, mode=None) for case in kinds]
+        for case in kinds:
+            if case.layout or case.values or case.mode:
+                raise UsageError(f"stress has no layouts or edge values, and its own modes. Give {case.id} to `run`")
+            if obstacle := case.obstacle(world) or (case.group and len(case.members(world)) < 2 and "it has one rank"):
+                raise UsageError(f"cannot run {case.id} at {world} ranks: {obstacle}")
     else:
         names = collective_names(collectives)
         rows = [row for row in COLLECTIVES.values() if not names or {row.name, row.id}.intersection(names)]
@@ -59,9 +61,13 @@ def menu_cases(
     cases = []
     for call in dict.fromkeys(case.call for case in usable):
         own = sorted((case for case in usable if case.call == call), key=_weight, reverse=True)
-        ways = [replace(own[0], mode=mode) for mode in ("late", "side_stream", "graph")]
-        if not exact:
-            ways += [replace(own[0], in_place=True), *(replace(own[0], group=group) for group in GROUPS)]
+        ways = []
+        # In several types and sizes, since a user's function may decline any one.
+        for case in list({case.dtype: case for case in reversed(own) if case.op == own[0].op}.values())[-3:]:
+            ways += [replace(case, mode=mode) for mode in ("late", "side_stream", "graph")]
+            if not exact:
+                ways += [replace(case, in_place=True), *(replace(case, group=group) for group in GROUPS)]
+                ways += [] if counts else [replace(case, count=256 * KIB)]
         cases += [*own, *(case for case in ways if not case.obstacle(world))]
     return list(dict.fromkeys(cases))
 
@@ -93,7 +99,11 @@ class Menu:
         self.kinds: dict[str, list[Case]] = {}
         self.ways: dict[str, set[str]] = {}
         """By call: the modes and groups that it has, and `in_place`."""
+        self.counts: dict[str, list[int]] = {}
+        """By call: those of the sizes asked for that it took, and had the memory for."""
         for case in cases:
+            if case.count in stress.counts and case.count not in self.counts.setdefault(case.call, []):
+                self.counts[case.call].append(case.count)
             ways = self.ways.setdefault(case.call, set())
             ways.update(filter(None, (case.mode, "in_place" if case.in_place else None)))
             if case.group and len(case.members(world)) > 1:
@@ -106,11 +116,13 @@ class Menu:
 
     def program(self, trial: str, number: int) -> Sequence[PlannedCall]:
         """`trial` names the seed, arm and trial."""
-        return self.stress.script or _Draw(self, Random(f"{trial}/{number}")).program()
+        by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
+        lead = [] if self.stress.brief else by_weight[number : number + 1]  # so that even a short run meets them all
+        return self.stress.script or _Draw(self, Random(f"{trial}/{number}"), lead).program()
 
 
 class _Draw:
-    def __init__(self, menu: Menu, random: Random) -> None:
+    def __init__(self, menu: Menu, random: Random, lead: list[str]) -> None:
         self._menu, self._random, brief = menu, random, menu.stress.brief
         self._length = 128 if brief else random.choice((256, 512))
         self._largest = 8 * MIB if brief else 64 * MIB
@@ -118,6 +130,7 @@ class _Draw:
         self._sizes = random.choices(list(_SIZE_MIXES), list(_SIZE_MIXES.values()))[0]
         self._calls = random.choices(list(menu.kinds), menu.weights, k=random.choice((1, 1, 2, 4, 8)))
         self._kinds = [self._kind(random.choice(self._calls)) for _ in range(random.choice((1, 2, 4, 8)))]
+        self._kinds[: len(lead)] = map(self._kind, lead)
         self._unaligned, self._streams = self._chance(0.3), self._chance(0.2) and self._all_have("side_stream")
         self._groups = not self._streams and self._chance(0.2)
 
@@ -133,8 +146,8 @@ class _Draw:
 
     def _count(self, kind: Case, size: str) -> int:
         random, itemsize = self._random, DTYPES[kind.dtype].itemsize
-        if self._menu.stress.counts:
-            return random.choice(self._menu.stress.counts)
+        if counts := self._menu.counts.get(kind.call):
+            return random.choice(counts)
         low, high = (max(1, nbytes // itemsize) for nbytes in _BYTES[size])
         high = max(1, min(high, self._largest // itemsize // _slots(kind.call, self._menu.world)))
         anywhere = int(low * (high / low) ** random.random())
@@ -166,7 +179,8 @@ class _Draw:
     def program(self) -> list[PlannedCall]:
         random, world = self._random, self._menu.world
         number = max(len(self._sizes), random.choice((1, 2, 6, 12, 24)))
-        shapes = [self._shape(random.choice(self._kinds), self._sizes[at % len(self._sizes)]) for at in range(number)]
+        kinds = [self._kinds[0], *random.choices(self._kinds, k=number - 1)]
+        shapes = [self._shape(kind, size) for kind, size in zip(kinds, cycle(self._sizes))]
         footprints: dict[str, int] = {}
         calls: list[PlannedCall] = []
         used = 0
@@ -175,7 +189,8 @@ class _Draw:
                 case = parse_case(call.case)
                 footprints[call.case] = case.count * DTYPES[case.dtype].itemsize * _slots(case.call, world)
             used += footprints[call.case]
-            if len(calls) == self._length or (used > self._room and len(calls) > 1):
+            least = 2 if used <= 2 * self._largest else 1
+            if len(calls) == self._length or (used > self._room and len(calls) >= least):
                 break
             calls.append(call)
         return calls
@@ -222,6 +237,6 @@ class _Draw:
             gather, ways = Case(call, shape.dtype, shape.count, group=shape.group), menu.ways.get(call, set())
             needed = {*filter(None, [shape.group, self._streams and "side_stream"])}
             known = (gather if menu.stress.exact else Case(call, shape.dtype, 0)) in menu.kinds.get(call, ())
-            if known and needed <= ways and can_feed(shape, gather):
+            if known and needed <= ways and can_feed(shape, gather) and not (shape.offset or shape.in_place):
                 return gather.id
         return None

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from collective_truth.analysis.result import Result, StressTotals
+from collective_truth.analysis.result import Result, StressTotals, upper_bound
 from collective_truth.analysis.summaries import digest_disagreements, digests_by_case, support_matrix, unchecked_cases
 from collective_truth.backends import backend_for
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
@@ -82,7 +82,12 @@ def stress_section(result: Result) -> Section:
     if totals.wrong:
         lines.append(f"{words.count(totals.wrong, 'wrong result')}, counting each rank's.")
     if result.call_bound:
-        lines.append(f"At 95% confidence, fewer than {words.one_in(result.call_bound)} calls of this mix go wrong.")
+        programs = min(arm.stress.programs for arm in result.arms if arm.arm.stress)
+        lines.append(
+            f"At 95% confidence, a fault that strikes any call alike is rarer than {words.one_in(result.call_bound)}. "
+            f"One that needs a certain call or order could still be in {words.percent(upper_bound(0, programs))} "
+            "of programs."
+        )
     if totals.refused:
         lines.append(f"{words.count(totals.refused, 'more call')} could not be checked, as they were refused.")
     if not any(arm.is_for_stress for arm in result.plan.arms):

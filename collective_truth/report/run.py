@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result
 from collective_truth.machine.compare import describe_groups, group_alike
 from collective_truth.plan.cases import parse_case
+from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import without_secrets
 from collective_truth.records.run import Pin
@@ -80,7 +81,7 @@ def headline(result: Result) -> str:
     if result.verdict == "clean":
         seen, share = (calls, words.one_in(result.call_bound)) if of_stress else (starts, words.percent(result.bound))
         where = " in one arm" if len(result.arms) > 1 else ""
-        bound = f"which at 95% confidence still allows {share} to fail{where}"
+        bound = f"which at 95% confidence still allows {share} to fail{' at random' if of_stress else ''}{where}"
         return "; ".join([f"CLEAN: corruption was not observed in {seen}, {bound}", *_thin_coverage(result)])
     if result.verdict == "inconclusive":
         return f"INCONCLUSIVE: {result.doubts[0]}"
@@ -103,6 +104,12 @@ def _thin_coverage(result: Result) -> Iterator[str]:
     meant = {
         function: [n for n, case in enumerate(cases) if name in case.row.functions] for name, function in own.items()
     }
+    if result.plan.arms[0].is_for_stress:
+        asked = {function: CALLED_BY.get(name, []) for name, function in own.items()}
+        asked |= {name: [case.call for case in cases if case.is_of(name)] for name in result.plan.required}
+        for who, forms in asked.items():
+            if not all(any(arm.stress.covered[f"call:{form}"] for form in forms) for arm in result.arms):
+                yield f"{who} was not called back to back{' in every arm' if len(result.arms) > 1 else ''}"
     # The cases of stress ask for every dtype and op, many of which no library has.
     whole = {} if result.plan.arms[0].is_for_stress else {"the library": list(range(len(cases)))}
     for who, numbers in (meant | whole).items():

@@ -78,7 +78,7 @@ class TorchRoute(Route):
         self._taken.add((case.dtype, case.op))
 
     def wait(self, work: Any) -> None:
-        if not isinstance(work, torch.Tensor):  # a function that returns its result has finished
+        if not isinstance(work, torch.Tensor | list | tuple | None):  # a user's function that always blocks
             work.wait()
 
     def refusal(self, case: Case, error: Exception) -> str | None:

@@ -35,7 +35,7 @@ class Agreement:
             raise NoAgreement(f"no word from rank {', '.join(map(str, silent))} in {patience:g} s")
         return [self._store.get(key).decode()[1:] for key in keys]
 
-    def vote(self, yes: bool, world: int, patience: float | None = None) -> bool:
+    def vote(self, yes: bool, world: int, patience: float | None = None, meanwhile: Callable[[], object] = str) -> bool:
         """Whether all `world` ranks say yes. All get the same answer: if one gives up, so does one that comes late."""
         self._ballots += 1
         count, result = f"vote/{self._ballots}", f"result/{self._ballots}"
@@ -44,7 +44,7 @@ class Agreement:
         if total % _NO == world:
             verdict = "yes" if total == world else "no"
         else:
-            _wait(lambda: self._store.check([result]), self._patience if patience is None else patience)
+            _wait(lambda: self._store.check([result]), self._patience if patience is None else patience, meanwhile)
             verdict = "absent"  # which stands only if nothing else does yet
         decided = self._store.compare_set(result, "", verdict)
         if decided == b"absent":
@@ -67,11 +67,12 @@ class Agreement:
                 self._store.delete_key(key)
 
 
-def _wait(condition: Callable[[], bool], patience: float) -> bool:
+def _wait(condition: Callable[[], bool], patience: float, meanwhile: Callable[[], object] = str) -> bool:
     """Polled, because a FileStore's own wait sleeps 10 ms at a time."""
     stopwatch = Stopwatch()
     while not condition():
         if (waited := stopwatch.read()) > patience:
             return False
+        meanwhile()
         time.sleep(min(0.05, 0.0001 + waited / 10))
     return True

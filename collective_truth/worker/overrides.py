@@ -19,23 +19,37 @@ def override(name: str, function: Callable[..., Any]) -> None:
 
     It may raise NotImplementedError, on every rank alike, for a call that it does not support.
     """
-    OVERRIDES[canonical_name(name)] = delivering(function)
+    OVERRIDES[canonical_name(name)] = delivering(name, function)
 
 
-def delivering(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Some functions return their result, where torch's write it into their first argument."""
+def delivering(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Some functions return their result, where torch's write it into an argument."""
+    position = 1 if name == "gather" else 0
 
     @wraps(function, updated=())
-    def call(output: Any, *args: Any, **kwargs: Any) -> Any:
-        result = function(output, *args, **kwargs)
-        if result is not output and hasattr(result, "data_ptr") and hasattr(output, "data_ptr"):
-            if (result.numel(), result.dtype) != (output.numel(), output.dtype):
-                raise TypeError(
-                    f"the function returned {result.numel()} elements of {result.dtype}, and its output "
-                    f"has {output.numel()} of {output.dtype}. Return the result, or write it in place"
-                )
-            if result.data_ptr() != output.data_ptr():
-                output.copy_(result.reshape(output.shape))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if result is not None and name != "send" and (returned := _tensors(result)):
+            _deliver(returned, _tensors(args[position]))
         return result
 
     return call
+
+
+def _tensors(value: Any) -> list[Any]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if hasattr(each, "data_ptr")]
+
+
+def _deliver(returned: list[Any], outputs: list[Any]) -> None:
+    """One tensor may stand for a list of them, end to end."""
+    sizes = [output.numel() for output in outputs]
+    if len(returned) == 1 and len(sizes) > 1 and returned[0].numel() == sum(sizes):
+        returned = returned[0].reshape(-1).split(sizes)
+    got, due = ([(each.numel(), each.dtype) for each in side] for side in (returned, outputs))
+    if outputs and got != due:
+        raise TypeError(
+            f"the function returned {got}, and its output is {due}. Return the result, or write it in place"
+        )
+    for output, result in zip(outputs, returned, strict=False):
+        if result.data_ptr() != output.data_ptr():
+            output.copy_(result.reshape(output.shape))

@@ -52,21 +52,22 @@ class _ProgramExecutor(Executor):
     def __init__(self, checker: Checker, operands: Sequence[Operand], number: int, pulse: Callable[[], None]) -> None:
         super().__init__(checker.route, [held.memory.device for held in checker.held], operands)
         self._checker, self._number, self._pulse = checker, number, pulse
-        self._taken: set[str] = set()
-        self.refused: set[str] = set()
+        self._taken: set[tuple[str, bool]] = set()
+        self.refused: set[tuple[str, bool]] = set()
+        """Each case, and whether the call was blocking."""
 
     def issue(self, number: int, blocking: bool) -> None:
         case = self._operands[number].case
-        if case.id in self.refused:
+        if (key := (case.id, blocking)) in self.refused:
             return
         try:
             super().issue(number, blocking)
         except Exception as error:
-            if case.id in self._taken or not (reason := self._route.refusal(case, error)):
+            if key in self._taken or not (reason := self._route.refusal(case, error)):
                 raise
-            self._checker.agree_on_refusal(case, reason, f"{self._number}/{case.id}")
-            self.refused.add(case.id)
-        self._taken.add(case.id)
+            self._checker.agree_on_refusal(case, reason, f"{self._number}/{case.id}/{blocking}")
+            self.refused.add(key)
+        self._taken.add(key)
         self._pulse()
 
 
@@ -104,8 +105,9 @@ class Stream:
                 return
 
     def _all_say(self, yes: bool) -> bool:
+        """Waiting here is no hang: a rank that is stuck has a watchdog of its own."""
         agreement = self._checker.agreement
-        answer = agreement.vote(yes, len(self._checker.world), math.inf)  # a hang is the watchdog's
+        answer = agreement.vote(yes, len(self._checker.world), math.inf, self._pulse)
         agreement.tidy()
         return answer
 
@@ -164,7 +166,7 @@ class Stream:
         checker.route.opening.logged()  # earlier lines are no reason for these calls
         executor = _ProgramExecutor(checker, operands, number, self._pulse)
         executor.run(schedule.steps)
-        refused = {at for at, call in enumerate(calls) if call.case in executor.refused} if executor.refused else set()
+        refused = {at for at, c in enumerate(calls) if (c.case, bool(c.replay) or not c.lag) in executor.refused}
         refused |= {at + 1 for at in refused if at + 1 < len(calls) and is_fed(calls, at + 1)}
         wrong = [self._judge(held, batch, calls, refused) for held, batch in enumerate(batches)]
         made = [call for at, call in enumerate(calls) if at not in refused] if refused else calls

@@ -54,7 +54,7 @@ def test_gloo_gives_no_false_alarm_and_the_report_says_what_was_covered(sweep, n
     assert sum(totals["covered"]["call"].values()) == totals["calls"]
     assert {"async", "reused buffer"} <= set(totals["covered"]["manner"])
     assert totals["caught"] == totals["planted"] >= nproc and totals["bound"] == pytest.approx(
-        3 / totals["calls"], 0.01
+        3 / (totals["calls"] - totals["covered"]["size"].get("empty", 0)), 0.01
     )
     assert f"{totals['calls']:,} calls back to back" in FORMATS["text"]([result]).splitlines()[0]
 
@@ -168,7 +168,7 @@ def test_a_function_may_decline_some_sizes_but_not_on_one_rank_alone(sweep, tmp_
     assert result.verdict == "clean" and result.stress.refused and result.stress.calls >= 600
     imports = library(tmp_path, declines="rank == 1 and tensor.numel() == 7")
     calls = [PlannedCall(f"all_reduce/float32/n={count}/op=sum") for count in (7, 9)]
-    result = scripted(sweep, calls, imports=imports, timeout=4, start_timeout=60)
+    result = scripted(sweep, calls, imports=imports, timeout=6, start_timeout=60)
     assert (result.verdict, result.breaks[0].origin, result.breaks[0].outcome) == ("inconclusive", (1,), "error")
 
 
@@ -233,6 +233,8 @@ def test_ctrl_c_keeps_what_was_checked_and_a_resume_finishes(tmp_path, marked):
         ({"calls": 0}, "at least 1"),
         ({"calls": "many"}, "Write 5000"),
         ({"duration": -1}, "above 0"),
+        ({"cases": ["all_reduce/float32/n=9/op=sum/mode=graph"]}, "its own modes"),
+        ({"cases": ["all_reduce/float32/n=9/op=sum/group=tail"]}, "one rank"),
         ({"suite": "quick"}, "draws its own"),
         ({"cases": ["all_reduce/float32/n=9/op=sum/values=special"]}, "Give all_reduce"),
     ],
@@ -246,3 +248,34 @@ def test_after_a_case_breaks_the_programs_still_draw_from_those_before_it(sweep)
     cases = ("all_reduce/int32/n=8/op=sum", "broadcast/int8/n=8/root=0", "all_gather.list/int8/n=8")
     result = sweep(cases=cases, stress=Stress(calls=2000), seed=0, inject=("crash@1:only=broadcast",))
     assert result.stress.covered["call:all_reduce"] and not result.stress.covered["call:broadcast"]
+
+
+def test_a_function_that_declines_one_type_is_still_called_async_in_the_others(sweep, tmp_path):
+    text = """
+import torch, torch.distributed as dist, collective_truth
+def all_reduce(tensor, async_op=False, **options):
+    if tensor.dtype == torch.bfloat16:
+        raise NotImplementedError
+    None if async_op else dist.all_reduce(tensor, **options)
+collective_truth.override("all_reduce", all_reduce)
+"""
+    assert sweep(**SUMS, stress=Stress(calls=1), imports=plugin(tmp_path, text)).verdict == "corrupt"
+
+
+@pytest.mark.parametrize("returned", ["fresh", "torch.cat(fresh)"])
+def test_a_list_of_results_may_be_returned_too(sweep, tmp_path, returned):
+    text = f"""
+import torch, torch.distributed as dist, collective_truth
+def all_gather(outputs, mine, async_op=False, **options):
+    dist.all_gather(fresh := [torch.empty_like(each) for each in outputs], mine, **options)
+    return {returned}
+collective_truth.override("all_gather", all_gather)
+"""
+    result = sweep(cases=("all_gather.list/int32/n=8",), stress=Stress(calls=1), imports=plugin(tmp_path, text))
+    assert (result.verdict, result.doubts) == ("clean", [])
+
+
+def test_a_rank_that_waits_for_a_slow_group_has_not_hung(sweep, tmp_path):
+    calls = [PlannedCall("all_reduce/float32/n=8/op=sum/group=tail")] * 25
+    imports = library(tmp_path, when="True", then="time.sleep(0.2)")
+    assert scripted(sweep, calls, nproc=3, imports=imports, timeout=4, start_timeout=60).verdict == "clean"
