@@ -65,10 +65,11 @@ def stress(backend: str) -> Measured:
 def suites(scratch: Path) -> Measured:
     for nproc in (2, 8):
         common = ["--backend=gloo", f"--nproc={nproc}", "--out"]
-        for suite in ("quick", "standard", "ordering", "layouts", "numerics"):
+        for suite in ("quick", "standard", "ordering", "layouts", "numerics") if nproc == 2 else ("quick",):
             words = [*_COMMAND, "run", "--suite", suite, "--repeats=1", *common, scratch / f"{suite}{nproc}"]
             yield f"suite.{suite}.{nproc}", [_time(words, codes=[0, 1])]
-        yield f"suite.selftest.{nproc}", [_time([*_COMMAND, "selftest", *common, scratch / f"selftest{nproc}"])]
+        if nproc == 2:
+            yield "suite.selftest.2", [_time([*_COMMAND, "selftest", *common, scratch / "selftest"])]
         yield f"suite.doctor.{nproc}", [_time([*_COMMAND, "doctor", *common, scratch / f"doctor{nproc}"])]
         yield f"preflight.{nproc}", inside_ranks("preflight", nproc)
 

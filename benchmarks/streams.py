@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from collective_truth.backends import BACKENDS
 from collective_truth.machine.settings import harness_variables
 from collective_truth.machine.software import usable_devices
 from collective_truth.memory.device import Device
+from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import PlannedCall, Stress
 from collective_truth.plan.stress import menu_cases
 from collective_truth.preflight import Live
@@ -59,6 +61,7 @@ def main(name: str) -> None:
     checker = Live(dist.group.WORLD, None, {}, 600).start()
     menu = menu_cases(world, (), (), (), ())
     checked = [case.id for case in menu if checker.run(case)[0].word == "pass"]
+    one_of_each = {case.call: case for case in menu if case.id in checked and not case.mode}.values()
     samples: dict[str, list[float]] = {}
     for turn in range(_ROUNDS + 1):
         for sizes, span in _COUNTS.items():
@@ -67,7 +70,10 @@ def main(name: str) -> None:
             counts = tuple(int(span[0] * (span[1] / span[0]) ** random.random()) for _ in range(64)) if span else ()
             stream = _Remembering(checker, Stress(_SECONDS if turn else 0.1, counts=counts), [lambda event: None])
             stream.separate, stream.programs = bool(span), []
-            stream.run(checked, (1 << len(checked)) - 1, (), False)
+            known = checked + [replace(case, count=count).id for case in one_of_each for count in counts]
+            stream.run(known, (1 << len(known)) - 1, (), False)
+            drawn = {parse_case(call.case).count for calls in stream.programs for call in calls}
+            assert not counts or drawn <= set(counts)
             (record,) = stream.records
             assert not record.wrong and record.caught == record.planted > 0
             if turn:  # the first loads kernels and connects

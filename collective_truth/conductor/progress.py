@@ -36,7 +36,7 @@ class Lines(Progress):
         self._duration, self._total = plan.duration, sum(arm.repeats for arm in plan.arms) - already_done
         self._counts: Counter[str] = Counter()
         self._started, self._last_line = time.monotonic(), 0.0
-        self._stress = next((arm.stress for arm in plan.arms if arm.is_for_stress), None)
+        self._stress = plan.arms[0].stress if all(arm.is_for_stress for arm in plan.arms) else None
         self._within, self._calls = 0.0, ""
         extent = f"for {plan.duration:g} s" if plan.duration else count(self._total, "trial")
         sizes = (count(plan.nproc, "rank"), count(len(plan.arms), "arm"), count(len(plan.cases), "case"))
@@ -52,7 +52,8 @@ class Lines(Progress):
             left = (self._total - self._counts.total() - self._within) * self._stress.seconds
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self._counts.items())
         trials = f"{self._counts.total()}{'' if self._duration else f'/{self._total}'} trials"
-        return f"{self._calls}{trials}{counts and f' ({counts})'}, ETA {left:.0f} s"
+        eta = f", ETA {left:.0f} s" if self._fraction() else ""
+        return f"{self._calls}{trials}{counts and f' ({counts})'}{eta}"
 
     def trial(self, arm: str, number: int, outcome: str) -> None:
         self._counts[outcome] += 1
