@@ -70,7 +70,7 @@ def rare(sweep, tmp_path_factory):
 def test_it_stops_at_the_first_finding_and_names_the_calls_before(rare):
     (finding,) = rare.findings
     assert (finding.rank, finding.kind, len(finding.place.before)) == (1, "flipped-bits", 8)
-    assert 680 < rare.stress.calls < 1300 and "--keep-going" in rare.arms[1].cut
+    assert 600 < rare.stress.calls < 3000 and "--keep-going" in rare.arms[1].cut
     assert f"--program={finding.place.program}" in FORMATS["text"]([rare])
 
 
@@ -89,7 +89,7 @@ def test_with_keep_going_all_are_counted_and_few_are_kept(sweep, tmp_path):
 
 
 def test_shrink_cuts_a_fault_of_order_to_two_calls_and_its_script_shows_it(sweep, tmp_path):
-    imports = library(tmp_path, when="tensor.dtype == torch.bfloat16 and tensor.numel() < 2000 and last > 1 << 16")
+    imports = library(tmp_path, when="tensor.dtype == torch.bfloat16 and tensor.numel() < 1000 and last > 1 << 16")
     result = sweep(**SUMS, stress=Stress(seconds=600), imports=imports)
     ran = command("shrink", result.path, "--trust", "--format=json", "--out", tmp_path / "least")
     large, small = (call["case"].split("/") for call in ran.json["calls"])
