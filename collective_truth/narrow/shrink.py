@@ -232,7 +232,9 @@ class ProgramShrinker(Shrinker):
         menu = Menu(checked, trial.streamed.favoured, lab.arm.stress, plan.nproc, plan.device == "cpu")
         key = plan.key(target.arm, target.trial)
         self._program = tuple(menu.program(key, target.program))
-        self._before = tuple(menu.program(key, target.program - 1)) if target.program else ()
+        cases = [plan.cases[number] for number in plan.order(target.trial) if plan.cases[number] in checked]
+        last = [PlannedCall(replace(parse_case(case), mode=None).id) for case in cases[-_CALLS_WORTH_SIMPLIFYING:]]
+        self._before = tuple(menu.program(key, target.program - 1) if target.program else last)
         super().__init__(lab, replace(target, case=None), [self._program[0].case], say)
         self.found.target = target
         # Enough that a fault of the rate seen is all but sure to show again.

@@ -195,6 +195,8 @@ def test_a_mutated_kernel_fails_its_proof(device, mutate, name):
 def allocator(device, monkeypatch):
     monkeypatch.setattr(buffers, "KERNEL_THRESHOLD", BLOCK)
     monkeypatch.setattr(buffers, "KERNEL_DEVICES", (KIND,))
+    # Recycled memory may already hold the very bytes that a bad fill leaves out.
+    monkeypatch.setattr(Memory, "allocate", lambda self, nbytes: blank(device, nbytes))
     return Memory(device)
 
 
