@@ -119,10 +119,11 @@ import os, time, torch.distributed as dist, collective_truth
 from collective_truth.records.trial import Order
 start = dist.init_process_group
 def slow_start(*args, **kwargs):
-    start(*args, **kwargs)
-    if dist.get_rank() == 1 and not os.path.exists(marker := __file__ + ".once"):
+    # Marked beforehand: rank 0 may fail so soon that the start itself raises here.
+    if first := kwargs["rank"] == 1 and not os.path.exists(marker := __file__ + ".once"):
         open(marker, "w").close()
-        time.sleep(600)
+    start(*args, **kwargs)
+    time.sleep(600 if first else 0)
 def boom(*args, **kwargs):
     raise RuntimeError("boom")
 dist.init_process_group = slow_start
