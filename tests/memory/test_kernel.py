@@ -263,7 +263,7 @@ def test_the_host_takes_over_from_a_kernel_that_fails_its_proof(allocator, mutat
 
 BAD_FILLS = {
     "a bit of the input": (STORE, "tl.store(place, truth ^ ((region == 0) & (block == 3) & (word == 9)), mask=inside)"),
-    "a block left unpoisoned": (STORE, "tl.store(place, truth, mask=inside & ((region != 1) | (block != 3)))"),
+    "a block left unpoisoned": (STORE, f"if (region != 1) | (block != 3): {STORE}"),
     "the last byte": ("edge_truth, mask=at_edge)", "edge_truth ^ (byte + 1 == length).to(tl.uint8), mask=at_edge)"),
     "a block that the check gets wrong alike": (TRUTH, f"{TRUTH} ^ (block == 3).to(tl.int32)"),
     "a rotation that the check gets wrong alike": (
