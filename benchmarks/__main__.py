@@ -22,11 +22,11 @@ from collective_truth.plan.request import Request
 from collective_truth.records.run import to_line
 from collective_truth.report.document import Document, Table, as_text
 
-PARTS = ("sweep", "commands", "small", "buffers", "stress", "findings", "suites")
+PARTS = ("sweep", "commands", "small", "buffers", "stress", "findings", "suites", "c")
 
 
 def _measure(
-    parts: list[str], backend: str, device: str, sweep_out: Path, scratch: Path
+    parts: list[str], backend: str, device: str, sweep_out: Path, scratch: Path, library: Path | None
 ) -> Iterator[tuple[str, list[float]]]:
     if "sweep" in parts:
         yield from commands.sweep(backend, sweep_out)
@@ -38,6 +38,8 @@ def _measure(
         yield "small", commands.inside_ranks("small", 2)
     if "stress" in parts:
         yield from commands.stress(backend)
+    if "c" in parts:
+        yield from commands.through_c(backend, library)
     if "findings" in parts:
         yield from commands.bad_news(scratch)
     if "suites" in parts:
@@ -54,6 +56,7 @@ def benchmark(
     only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(PARTS)}. Default: the first five.")] = None,
     out: Annotated[Path | None, typer.Option(help="Keep the raw timings in this new folder.")] = None,
     sweep_out: Annotated[Path | None, typer.Option(help="Keep the timed sweep's run folder here.")] = None,
+    library: Annotated[Path | None, typer.Option(help="For the part c, in place of torch's own.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of rows.")] = False,
 ) -> None:
     """Time collective-truth on this machine, with baselines measured in the same run."""
@@ -69,7 +72,9 @@ def benchmark(
         folder.mkdir(parents=True, exist_ok=True)
         with closing(Appender(folder / TIMINGS)) as timings:
             timings.write(to_line(Machine(hardware, now())))
-            for what, samples in _measure(parts, backend, found.device, sweep_out or scratch / "sweep", scratch):
+            for what, samples in _measure(
+                parts, backend, found.device, sweep_out or scratch / "sweep", scratch, library
+            ):
                 print(f"measured {what}", file=sys.stderr)
                 timings.write(to_line(Timing(what, [float(f"{sample:.5g}") for sample in samples])))
         seal(folder)

@@ -62,6 +62,15 @@ def stress(backend: str) -> Measured:
         yield f"stress.{backend}.{name}", samples
 
 
+def through_c(backend: str, library: Path | None) -> Measured:
+    script = [sys.executable, str(Path(__file__).with_name("streams.py")), backend]
+    for nproc in (2, 4, 8):
+        words = [*script, str(nproc), *([str(library.absolute())] if library else [])]
+        done = subprocess.run(words, env=base_environment(), stdout=subprocess.PIPE, check=True)
+        for name, samples in json.loads(done.stdout.splitlines()[-1]).items():
+            yield f"c.{nproc}.{name}", samples
+
+
 def suites(scratch: Path) -> Measured:
     for nproc in (2, 8):
         common = ["--backend=gloo", f"--nproc={nproc}", "--out"]

@@ -99,13 +99,14 @@ def sweep(cluster, tmp_path_factory):
     """Runs a request, given as keywords, on the shared cluster, and returns its Result."""
     from collective_truth.conductor.choice import choose_stack
     from collective_truth.conductor.progress import Progress
+    from collective_truth.conductor.routing import Routing
     from collective_truth.conductor.sweep import Sweep
     from collective_truth.plan.request import Request
 
     stack = choose_stack(cluster, Request(backends=("gloo",)))
 
     def run(nproc=2, repeats=1, first_call=0, **fields):
-        plan = Request(repeats=repeats, first_call=first_call, **fields).resolve("gloo", "cpu", nproc)
+        plan = Routing(cluster, stack, Request(repeats=repeats, first_call=first_call, **fields), nproc).plan()
         return Sweep(cluster, stack, plan, Progress()).run(tmp_path_factory.mktemp("run"))
 
     return run

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from collective_truth.backends.log_text import split_last_error
-from collective_truth.plan.model import Arm
+from collective_truth.plan.model import C_ROUTE, Arm
 
 
 @dataclass(frozen=True, order=True)
@@ -40,6 +40,8 @@ class Observed:
     """FlagCX's runners: homo, host, hybrid or uni."""
     inner: str | None = None
     """The vendor library under FlagCX, with its version."""
+    registered: bool = False
+    """Some call sent straight from or to a registered buffer."""
     ignored: tuple[str, ...] = ()
     """Variables that the library said it ignored or could not parse."""
     warnings: tuple[str, ...] = ()
@@ -82,6 +84,8 @@ class Backend:
     loopback: Mapping[str, str] = field(default_factory=dict)
     host_id_variables: tuple[str, ...] = ()
     """Given a distinct value on each rank, these let ranks share a device."""
+    one_device: Mapping[str, str] = field(default_factory=dict)
+    """These let the ranks of one process share a device."""
     conf_files: tuple[str, ...] = ()
     libraries: str = "(?!)"
     """Matches the file names of the shared objects under test."""
@@ -94,7 +98,8 @@ class Backend:
     caveat: str | None = None
 
     def as_they_start(self, arms: tuple[Arm, ...]) -> tuple[Arm, ...]:
-        return arms if self.can_start_eagerly else tuple(replace(arm, init="lazy") for arm in arms)
+        lazy = not self.can_start_eagerly
+        return tuple(replace(arm, init="lazy") if lazy and arm.route != C_ROUTE else arm for arm in arms)
 
     def is_refusal(self, message: str) -> bool:
         return any(re.search(pattern, message) for pattern in self.refusals + _TORCH_REFUSALS)

@@ -85,6 +85,7 @@ FLAGCX = Backend(
         r"data type is not supported for FlagCX process group",
         r"Cannot use ReduceOp\.\w+ with (FlagCX|boolean inputs)",
         r"Unhandled ReduceOp",
+        r"^flagcxNotSupported: ",
         r"Float8 dtypes are not currenl?tl?y supported",
         r"flagcx only support same size",
         r"All input and output tensors must be the same size",

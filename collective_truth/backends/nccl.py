@@ -10,6 +10,7 @@ _REFUSAL_CODES = {
     r"[Nn]o algorithm/protocol available for": "[Ii]nvalid ?[Uu]sage",
     r"no algorithm/protocol available\s*$": "[Ii]nternal ?[Ee]rror",  # before 2.24
     r"FP8 reduction support begins with": "[Ii]nvalid ?[Aa]rgument",
+    r"invalid type 1[01]\b": "[Ii]nvalid ?[Aa]rgument",  # float8, before 2.24
 }
 
 NCCL = Backend(
@@ -19,7 +20,7 @@ NCCL = Backend(
     device="cuda",
     torch_build="cuda",
     prefixes=("NCCL_", "TORCH_NCCL_", "CUDA_"),
-    observable=r"NCCL_((MIN|MAX)_(NCHANNELS|CTAS)|(P2P|SHM|IB)_DISABLE|P2P_LEVEL|NVLS_ENABLE|NET|ALGO|PROTO)",
+    observable=r"NCCL_((MIN|MAX)_(NCHANNELS|CTAS)|(P2P|SHM|IB)_DISABLE|P2P_LEVEL|NVLS_ENABLE|NET|ALGO|PROTO|CTA_POLICY)",
     debug_variables={"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,TUNING"},
     debug_file_variables={"nccl": "NCCL_DEBUG_FILE"},
     read_log=read_nccl_log,
@@ -28,6 +29,11 @@ NCCL = Backend(
     always={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"},
     loopback={"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
     host_id_variables=("NCCL_HOSTID",),
+    # All the ranks' kernels must fit on the GPU at once, and none may queue behind another's.
+    one_device={
+        **{"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"},
+        **{"NCCL_MAX_CTAS": "8", "CUDA_DEVICE_MAX_CONNECTIONS": "32"},
+    },
     conf_files=("$NCCL_CONF_FILE", "~/.nccl.conf", "/etc/nccl.conf"),
     libraries=r"libnccl\.so",
     refusals=(

@@ -29,6 +29,8 @@ _OTHER_PATH = re.compile(
     r"NCCL INFO (\w{1,32}) \[(Symmetric|Copy Engine|Hierarchical CE)\]: (\d{1,20}) Bytes -> "
     r"(?:Kernel (\w{1,80}) nchannels (\d{1,4}))?"
 )
+# Being told of a buffer is logged too, and proves nothing.
+_REGISTERED = re.compile(r" - (?:IPC|NET|COLLNET) (?:register|reuse) (?:buffer|userbuff) |ly registered NVLS ")
 # Before 2.24 the log gives numbers.
 _ALGORITHMS = dict(
     zip("0123456", ("TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT"), strict=True)
@@ -48,6 +50,7 @@ def read_nccl_log(text: str) -> Observed:
         channels=channels,
         transports=tuple(sorted({local or f"NET/{network}" for local, network in _CONNECTION.findall(text)})),
         tuning=_tuning(text),
+        registered=bool(_REGISTERED.search(text)),
         ignored=ignored_variables(text),
         warnings=doubts + warnings_in(text, "NCCL"),
     )

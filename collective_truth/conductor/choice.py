@@ -46,10 +46,19 @@ def candidates(request: Request) -> list[str]:
     return built
 
 
+def with_known_routes(request: Request) -> Request:
+    """And with `all` spelt out."""
+    known = route_names()
+    for route in {arm.route for arm in request.arms}:
+        require_known("route", route, known)
+    asked = [require_known("route", route.replace("_", "-"), (*known, "all")) for route in request.routes]
+    return replace(
+        request, routes=tuple(dict.fromkeys(name for word in asked for name in (known if word == "all" else [word])))
+    )
+
+
 def plan_for(request: Request, backend: str, device: str, world: int) -> Plan:
-    plan = request.resolve(backend, device, world)
-    for route in {arm.route for arm in plan.arms}:
-        require_known("route", route, route_names())
+    plan = with_known_routes(request).resolve(backend, device, world)
     return replace(plan, arms=backend_for(backend).as_they_start(plan.arms))
 
 

@@ -11,6 +11,7 @@ from collective_truth.conductor.cluster import Cluster
 from collective_truth.conductor.launchers import local_cluster
 from collective_truth.conductor.progress import Progress
 from collective_truth.conductor.resume import StoredRun, request_for, stored_run
+from collective_truth.conductor.routing import Routing
 from collective_truth.conductor.sweep import Sweep
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import default_folder, new_header, require_unused
@@ -67,8 +68,8 @@ class Job:
             stack = choose_stack(cluster, request_for(plan, unset))
             return Sweep(cluster, stack, plan, self.progress).resume(self.out, header)
         stack = choose_stack(cluster, self.request)
-        plan = plan_for(self.request, stack.backend, stack.device, world)
-        if not self.request.backends and stack.backend == "gloo":
+        plan = Routing(cluster, stack, self.request, world).plan()
+        if not self.request.backends and stack.backend == "gloo" and not all(arm.library for arm in plan.arms):
             self.progress.say("torch sees no GPU, so this tests Gloo on the CPU")
         folder = self.out or default_folder(plan.name)
         return Sweep(cluster, stack, plan, self.progress).run(folder, new_header(plan, self.command))

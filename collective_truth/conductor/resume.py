@@ -4,10 +4,12 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
 from collective_truth.backends import backend_for
+from collective_truth.conductor.choice import with_known_routes
 from collective_truth.conductor.launchers import outer_place
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import HEADER, JOURNAL, RANKS
@@ -15,7 +17,7 @@ from collective_truth.evidence.origin import StoredPlan, with_values_from_enviro
 from collective_truth.evidence.reader import read_header
 from collective_truth.evidence.sources import Folder, seal_problems
 from collective_truth.machine.settings import LIBRARY_PREFIXES
-from collective_truth.plan.model import Arm, Plan
+from collective_truth.plan.model import C_ROUTE, Arm, Plan
 from collective_truth.plan.privacy import Portable, is_withheld, without_secrets
 from collective_truth.plan.request import Request
 from collective_truth.records.run import Header, Node
@@ -37,6 +39,7 @@ def _is_harmless(name: str, value: str) -> bool:
 
 def risks(plan: Plan) -> Iterator[str]:
     yield from (f"import {module}" for module in plan.imports)
+    yield from (f"load {library}" for library in dict.fromkeys(arm.library for arm in plan.arms) if library)
     variables = dict.fromkeys(pair for arm in plan.arms for pair in arm.env.items())
     # A withheld value comes from this user's own environment.
     yield from (f"{k}={v}" for k, v in variables if not _is_harmless(k, v) and not is_withheld(v))
@@ -99,11 +102,12 @@ def stored_run(folder: Path, request: Request, trusted: bool = False) -> StoredR
         raise UsageError(f"cannot resume {folder}: it was started by version {header.version}, not {__version__}")
     origin = StoredPlan(header.plan, header.origin, folder)
     plan = origin.with_paths()
+    request = replace(with_known_routes(request), skipped_routes=plan.skipped_routes)
     asked = _asked_arms(plan, request)
     if changed := _changes(plan, request, asked, origin) + list(map(str, origin.changed)):
         raise UsageError(f"cannot resume {folder}: the plan has changed ({', '.join(changed)})")
-    unasked = replace(plan, arms=() if request.arms else plan.arms, imports=() if request.imports else plan.imports)
-    require_consent(unasked, trusted)
+    arms = () if request.arms else tuple(replace(a, library=None) if request.libraries else a for a in plan.arms)
+    require_consent(replace(plan, arms=arms, imports=() if request.imports else plan.imports), trusted)
     if request.arms:
         arms = tuple(replace(own, name=arm.name, stress=arm.stress) for arm, own in zip(plan.arms, asked, strict=True))
         return StoredRun(header, replace(plan, arms=arms), ())
@@ -114,7 +118,10 @@ def stored_run(folder: Path, request: Request, trusted: bool = False) -> StoredR
 def _asked_arms(plan: Plan, request: Request) -> tuple[Arm, ...]:
     if request.arms:
         kept = replace(request, repeats=request.repeats or (None if request.name else plan.arms[0].repeats))
-        return backend_for(plan.backend).as_they_start(kept.resolved_arms(plan.nproc))
+        arms = backend_for(plan.backend).as_they_start(kept.resolved_arms(plan.nproc))
+        # What the machine decided stays as it was.
+        pairs = zip(arms, cycle(plan.arms))
+        return tuple(replace(own, backend=old.backend, process=own.process or old.process) for own, old in pairs)
     return tuple(replace(a, repeats=request.repeats or a.repeats, inject=request.inject or a.inject) for a in plan.arms)
 
 
@@ -128,13 +135,19 @@ def _changes(plan: Plan, request: Request, asked: tuple[Arm, ...], origin: Store
     chooses_cases = (
         from_file or request.suite or request.cases or request.collectives or request.dtypes or request.counts
     )
+    through_c = [arm for arm in plan.arms if arm.route == C_ROUTE]
+    implied = [C_ROUTE] if through_c and (request.libraries or request.memories or request.process) else []
     differs = {
         "arms": recorded(asked, restore) != recorded(plan.arms, str),
         "cases": chooses_cases and request.case_ids(plan.nproc) != plan.cases,
         "backend": request.backends
         and plan.backend not in {*request.backends, *("rccl" for b in request.backends if b == "nccl")},
         "stress": _changes_stress(plan, request),
-        "routes": request.routes and set(request.routes) != {arm.route for arm in plan.arms},
+        "routes": request.routes
+        and {*request.routes, *implied} != {*plan.skipped_routes, *(a.route for a in plan.arms)},
+        "libraries": request.libraries and set(request.libraries) != {arm.library for arm in through_c},
+        "memory": request.memories and set(request.memories) != {arm.memory for arm in through_c},
+        "process": request.process and any(arm.process != request.process for arm in through_c),
         "imports": request.imports and request.imports != plan.imports,
     }
     # The user's launcher overrules a plan's nproc, and its own count is checked apart.

@@ -16,7 +16,7 @@ from collective_truth.plan.collectives import ALL, Call, Piece
 from collective_truth.plan.faults import FAULTS, Injection, parse_injection
 from collective_truth.records.run import Fired
 from collective_truth.records.trial import Events, Order
-from collective_truth.routes import Route
+from collective_truth.routes import Issue, Route
 
 
 class Traffic(NamedTuple):
@@ -84,6 +84,10 @@ class Injector:
         self, traffic: Traffic, make: Callable[[], Any], wait: Callable[[Any], None], verdict: bool = False
     ) -> Any:
         """Make a call with the faults that are due. If any is, the call has finished, and its work is an Unwaited."""
+        with self.device.in_its_stream():
+            return self._around(traffic, make, wait, verdict)
+
+    def _around(self, traffic: Traffic, make: Callable[[], Any], wait: Callable[[Any], None], verdict: bool) -> Any:
         if not verdict:
             self._follow(traffic)
         # A graph capture records kernels and runs none, so there is nothing to damage yet.
@@ -182,10 +186,21 @@ class _FaultyRoute:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._route, name)
 
-    def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> Any:
-        make = partial(self._route.issue, case, calls, blocking)
+    def _around(self, case: Case, calls: Sequence[Call], blocking: bool, make: Callable[[], Any]) -> Any:
         own = next((call for call in calls if call.ranks[call.shape.me] == self._rank), None)
         return make() if own is None else self._injector.around(_traffic(case, own, blocking), make, self._route.wait)
+
+    def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> Any:
+        return self._around(case, calls, blocking, partial(self._route.issue, case, calls, blocking))
+
+    def bind(self, case: Case, calls: Sequence[Call], blocking: bool) -> Callable[[], Any]:
+        return partial(self.issue, case, calls, blocking)
+
+    def issue_together(self, group: Sequence[Issue]) -> None:
+        make: Callable[[], Any] = partial(self._route.issue_together, group)
+        for case, calls in reversed(group):
+            make = partial(self._around, case, calls, True, make)
+        make()
 
     def wait(self, work: Any) -> None:
         if isinstance(work, Unwaited):
@@ -194,7 +209,9 @@ class _FaultyRoute:
             self._route.wait(work)
 
     def refusal(self, case: Case, error: Exception) -> str | None:
-        return str(error) if isinstance(error, damage.InjectedRefusal) else self._route.refusal(case, error)
+        if isinstance(error, damage.InjectedRefusal):
+            return str(error) if len(self._route.opening.ranks) == 1 else None  # its neighbours have not refused
+        return self._route.refusal(case, error)
 
     def tally(self, tensors: Sequence[Any], communicator: Any) -> None:
         opening = self._route.opening
@@ -213,7 +230,7 @@ def with_faults(route: Route, injectors: Sequence[Injector]) -> Route:
 
 def _traffic(case: Case, call: Call, blocking: bool) -> Traffic:
     def slots(tensors: list[torch.Tensor], pieces: list[Piece]) -> list[torch.Tensor]:
-        if not case.row.joined:
+        if not (case.row.joined and pieces):
             return tensors[: len(pieces)]
         sizes = [piece.elements for piece in pieces]
         return list(tensors[0].tensor_split(len(pieces)) if case.layout else tensors[0].split(sizes))
@@ -221,6 +238,5 @@ def _traffic(case: Case, call: Call, blocking: bool) -> Traffic:
     received = case.row.receives(call.shape)
     sources = [None if piece.source == ALL else call.ranks[piece.source] for piece in received]
     outputs = list(zip(slots(call.outputs, received), sources, strict=True))
-    return Traffic(
-        case.collective, slots(call.inputs, case.row.sends(call.shape)), outputs, case.op, call.ranks, blocking
-    )
+    op = case.op if case.row.reduces else None
+    return Traffic(case.collective, slots(call.inputs, case.row.sends(call.shape)), outputs, op, call.ranks, blocking)

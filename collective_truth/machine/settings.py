@@ -7,7 +7,7 @@ from pathlib import Path
 
 from collective_truth.backends import BACKENDS, Backend
 from collective_truth.machine.facts import fields, is_unknown, read
-from collective_truth.plan.model import Arm
+from collective_truth.plan.model import DEFAULT_MEMORY, PER_NODE, Arm
 from collective_truth.plan.privacy import WITHHELD, recorded_value
 
 _LOADER_AND_TORCH = re.compile(
@@ -99,14 +99,18 @@ def inherited_environment(backend: Backend) -> dict[str, str]:
     return {name: value for name, value in base_environment().items() if name not in ours}
 
 
-def harness_variables(backend: Backend, rank: int, single_node: bool, shared_device: bool) -> dict[str, str]:
-    host_ids = dict.fromkeys(backend.host_id_variables if shared_device else (), f"rank{rank}")
-    return {**backend.always, **(backend.loopback if single_node else {}), **host_ids}
+def harness_variables(
+    backend: Backend, rank: int, single_node: bool, shared_device: bool, process: str | None = None
+) -> dict[str, str]:
+    sharing = backend.one_device if process == PER_NODE else dict.fromkeys(backend.host_id_variables, f"rank{rank}")
+    return {**backend.always, **(backend.loopback if single_node else {}), **(sharing if shared_device else {})}
 
 
 def arm_variables(backend: Backend, arm: Arm, harness: Mapping[str, str]) -> dict[str, str]:
     debug = dict(backend.debug_variables) if arm.debug_log else {}
-    if arm.is_for_stress:  # these write a line for every call
+    if arm.memory != DEFAULT_MEMORY:  # only these lines show that such memory was really used
+        debug |= {name: f"{value},REG" for name, value in debug.items() if name == "NCCL_DEBUG_SUBSYS"}
+    elif arm.is_for_stress:  # these write a line for every call
         debug = {name: re.sub(",(TUNING|COLL|P2P)", "", value) for name, value in debug.items()}
     return {**harness, **debug, **arm.env}
 

@@ -174,21 +174,22 @@ class Accelerated:
         tiles, rotations, blocks = self._upload(parts), self._rotations[skip][1], len(longest) - skip
         programs = _PROOF_PROGRAMS if self._proving else max(1, kernel.MAX_PROGRAMS // len(messages))
         try:
-            variant = kernel.sweep[min(blocks, programs), len(messages)](
-                # On AMD, Triton compiles one variant for tensors under 2 GiB and another for the rest. It cannot see
-                # a wrapped tensor's size, so the small proof runs the variant that serves every size.
-                triton.reinterpret(memory, triton.language.uint8),
-                tiles,
-                rotations,
-                rotations if matched is None else matched,
-                blocks,
-                nonce,
-                check=matched is not None,
-                block_bytes=BLOCK,
-                line=kernel.LINE,
-                step=kernel.STEP,
-                num_warps=kernel.WARPS,
-            )
+            with self._device.selected():
+                variant = kernel.sweep[min(blocks, programs), len(messages)](
+                    # On AMD, Triton compiles one variant for tensors under 2 GiB and another for the rest. It cannot
+                    # see a wrapped tensor's size, so the small proof runs the variant that serves every size.
+                    triton.reinterpret(memory, triton.language.uint8),
+                    tiles,
+                    rotations,
+                    rotations if matched is None else matched,
+                    blocks,
+                    nonce,
+                    check=matched is not None,
+                    block_bytes=BLOCK,
+                    line=kernel.LINE,
+                    step=kernel.STEP,
+                    num_warps=kernel.WARPS,
+                )
         except Exception as error:  # whatever a vendor's Triton raises, the host can still do the work
             self._lose_trust(f"it failed to launch: {error!r:.200}")
             return

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -34,6 +35,9 @@ class Memory:
         self._load_failure: str | None = None
         self.kernel_used = False
         """Whether a call was given memory that the kernel had filled, and was to check."""
+        self.stamps_distrust: str | None = None
+        """Why the kernel for small calls, having been used, no longer is."""
+        self._lent: Iterator[torch.Tensor] | None = None
 
     @property
     def kernel_distrust(self) -> str | None:
@@ -55,9 +59,28 @@ class Memory:
             print(f"collective-truth: checking on the host, not with the kernel: {reason}", file=sys.stderr)
         return self._accelerated
 
+    @cached_property
+    def can_stamp(self) -> bool:
+        """Whether the kernel for small calls has proved itself here."""
+        if self.device.torch_device.type not in KERNEL_DEVICES:
+            return False
+        try:
+            from collective_truth.memory.stamps import failure_in_proof
+
+            reason = failure_in_proof(self.device)
+        except Exception as error:  # as above
+            reason = f"it failed to load: {error!r:.200}"
+        if reason:
+            print(f"collective-truth: checking small calls on the host, not with the kernel: {reason}", file=sys.stderr)
+        return not reason
+
+    def lend(self, pieces: Sequence[torch.Tensor]) -> None:
+        """From now on, these are what `allocate` gives, in turn."""
+        self._lent = cycle(pieces)
+
     def allocate(self, nbytes: int) -> torch.Tensor:
-        """Memory that a library will be given. Another kind of memory overrides this."""
-        return self.device.allocate(nbytes)
+        """Memory that a library will be given."""
+        return next(self._lent).narrow(0, 0, nbytes) if self._lent else self.device.allocate(nbytes)
 
     def transfer_for(self, nbytes: int) -> Transfer:
         if nbytes >= self.kernel_threshold and self._kernel and self._kernel.trusted:
@@ -98,7 +121,8 @@ class Buffer(NamedTuple):
 
 def views(memory: torch.Tensor, dtype: str, places: Sequence[TensorPlace]) -> list[torch.Tensor]:
     typed = memory.view(getattr(torch, dtype))
+    first = typed.storage_offset()
     return [
-        (typed.conj() if place.conjugate else typed).as_strided(place.shape, place.strides, place.offset)
+        (typed.conj() if place.conjugate else typed).as_strided(place.shape, place.strides, first + place.offset)
         for place in places
     ]

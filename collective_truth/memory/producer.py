@@ -43,7 +43,7 @@ def _copies_rightly(device: Device, early: bool) -> bool:
     blocks = 3 if device.is_host else 4 * _STEP * _MAX_PROGRAMS // BLOCK + 3
     content = b"".join(elements_of("uint8").payload(f"relay/{block}", BLOCK) for block in range(blocks))
     nbytes = len(content) - 3 * UNIT
-    with suppress(Exception):  # whatever a vendor's Triton raises, the runtime can still copy
+    with device.selected(), suppress(Exception):  # whatever a vendor's Triton raises, the runtime can still copy
         source = device.allocate(len(content)).copy_(torch.frombuffer(bytearray(content), dtype=torch.uint8))
         target = device.allocate(len(content)).copy_(torch.zeros(len(content), dtype=torch.uint8, device="cpu"))
         _copy(target[:nbytes], source[:nbytes], early)
@@ -55,5 +55,9 @@ def install(device: Device) -> None:
     """A wrong copy would be blamed on the library, so each variant is used only once the host has seen it work."""
     if _copies_rightly(device, early=False):
         device.copy_kernel = _copy
-        hopper = not device.is_host and not torch.version.hip and device.module.get_device_capability()[0] >= 9
+        hopper = (
+            not device.is_host
+            and not torch.version.hip
+            and device.module.get_device_capability(device.torch_device)[0] >= 9
+        )
         device.can_produce_early = hopper and _copies_rightly(device, early=True)

@@ -63,6 +63,7 @@ def replay_request(
         cases=cases,
         seed=plan.seed,
         unsafe=True,
+        needs_every_route=True,
         locate=plan.locate and case is None,
         rotate=plan.rotate and case is None,
         required=plan.required if case is None else (parse_case(case).call,),

@@ -16,7 +16,7 @@ from collective_truth.conductor.launchers import outside_any_job, torchrun_comma
 from collective_truth.machine.processes import kill_tree
 from collective_truth.machine.settings import base_environment
 from collective_truth.narrow.lab import Setup
-from collective_truth.oracle.blueprint import Blueprint, Region, TensorPlace, bytes_needed
+from collective_truth.oracle.blueprint import Blueprint, Region, TensorPlace, footprint
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import ALL, Call
@@ -196,11 +196,6 @@ def _steps(steps: Sequence[Step], made: list[list[_Lines]]) -> Iterator[str]:
             captured = max(0, captured - 1)
 
 
-def _most_bytes(case: Case, nproc: int) -> int:
-    world = len(case.members(nproc))
-    return max(bytes_needed(case, me, world) for me in range(world))
-
-
 def _regions_of(blueprint: Blueprint, place: TensorPlace, itemsize: int) -> list[Region]:
     start = place.offset * itemsize
     stop = start + (0 if blueprint.truth.case.layout else place.shape[0] * itemsize)
@@ -222,7 +217,7 @@ def standalone_script(
     return environment.get_template("standalone.py.jinja").render(
         blocks=list(_program(setup, backend.device == "cpu") if setup.program else _isolated(setup)),
         setup=setup,
-        buffer_bytes=max(2 * _most_bytes(case, setup.nproc) + 4096 for case in cases),
+        buffer_bytes=max(2 * footprint(case, setup.nproc) + 4096 for case in cases),
         groups={case.group: list(case.members(setup.nproc)) for case in cases if case.group},
         nproc=setup.nproc,
         variables={**backend.loopback, **{k: v for k, v in setup.variables if is_recordable(k, v)}},

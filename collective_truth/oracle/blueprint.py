@@ -11,8 +11,9 @@ from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import CONJUGATE, Case
-from collective_truth.plan.collectives import Piece, RankShape
+from collective_truth.plan.collectives import Flow, Piece, most_slots
 from collective_truth.plan.dtypes import DTYPES
+from collective_truth.plan.programs import ROUNDS
 
 GUARD = 256
 """The least bytes on each side of a tensor; also their alignment."""
@@ -55,14 +56,15 @@ def _conjugated(bits: Array) -> Array:
     return bits ^ np.uint64(1 << 63)
 
 
-def shape_of(case: Case, me: int, world: int) -> RankShape:
-    return RankShape(me, world, case.root or 0, case.count)
-
-
-def bytes_needed(case: Case, me: int, world: int) -> int:
-    shape, row = shape_of(case, me, world), case.row
-    pieces = row.sends(shape) + ([] if row.overwrites else row.receives(shape))
-    return sum(piece.elements for piece in pieces) * DTYPES[case.dtype].itemsize
+@lru_cache(maxsize=1 << 12)
+def footprint(case: Case, world: int) -> int:
+    """No rank's blueprint for any of that case's calls is larger. It is a multiple of GUARD."""
+    sizes = []
+    for call in {case.in_round(number) for number in range(ROUNDS)}:
+        itemsize, slots = DTYPES[call.dtype].itemsize, most_slots(call.call, world)
+        stretch = 2 if call.layout == "strided" else 1
+        sizes.append(slots * stretch * call.elements * itemsize + (slots + 1) * (2 * GUARD + call.offset * itemsize))
+    return -(-max(sizes) // GUARD) * GUARD
 
 
 @lru_cache(maxsize=32)
@@ -73,7 +75,7 @@ def _guard_block(trial: str, dtype: str, rank: int) -> bytes:
 class Blueprint:
     def __init__(self, truth: Truth, me: int) -> None:
         case, row = truth.case, truth.case.row
-        self.truth, self.shape = truth, shape_of(case, me, truth.world)
+        self.truth, self.shape = truth, case.shape(me, truth.world)
         self.regions: list[Region] = []
         """In order, with no gap between them."""
         self.size = 0
@@ -89,8 +91,8 @@ class Blueprint:
         elif case.in_place:
             self._overlap(sent, self.received)
         else:
-            self.inputs = self._place_all(sent, "in")
-            self.outputs = self._place_all(self.received, "out")
+            self.inputs = self._place_all(sent or self._idle(row.sends), "in")
+            self.outputs = self._place_all(self.received or self._idle(row.receives), "out")
         self._fence()
 
     @property
@@ -104,6 +106,14 @@ class Blueprint:
     def _output(self, slot: int, piece: Piece) -> Region:
         message = self.truth.message(piece)
         return Region("output", message.with_tile(self.truth.elements.poison(message.tile)), message, piece, slot)
+
+    def _idle(self, flow: Flow) -> list[Region]:
+        """A joined form gives every rank the root's tensors, at the same places. They must stay untouched."""
+        if not self.truth.case.row.joined:
+            return []
+        sizes = (piece.elements * self._itemsize for piece in flow(self.shape._replace(me=self.shape.root)))
+        guards = (Message(self._guards[: min(size, BLOCK)], size, self.truth.trial) for size in sizes)
+        return [Region("guard", guard, guard) for guard in guards]
 
     def _overlap(self, sent: list[Region], received: list[Region]) -> None:
         me, gathers = self.shape.me, not self.truth.case.row.reduces

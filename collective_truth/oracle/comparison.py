@@ -90,7 +90,7 @@ def _as_contiguous(blueprint: Blueprint, differences: Iterable[Difference]) -> I
 def _wrong_elements(blueprint: Blueprint, region: Region, start: int, got: bytes, expected: bytes) -> Array:
     elements = blueprint.truth.elements
     wrong = np.frombuffer(got, elements.lane_bits) != np.frombuffer(expected, elements.lane_bits)
-    if region.after and region.piece and region.piece.source == ALL:
+    if region.after and region.piece and blueprint.truth.is_reduced(region.piece):
         leniency = blueprint.truth.reduction(region.piece.destination).leniency
         if leniency:
             places = region.after.tile_positions(start, len(wrong), elements.lane.itemsize)

@@ -134,7 +134,7 @@ class Diagnosis:
             yield Explanation("stale", "is stale from an earlier call"), self._holds(message)
         for message in self._context.later:
             yield Explanation("overwritten-later", "was overwritten by a later call"), self._holds(message)
-        if self._piece.source == ALL:
+        if self._truth.is_reduced(self._piece):
             yield from self._other_arithmetic(self._truth.reduction(self._piece.destination))
             yield from self._stale_shares(self._truth.reduction(self._piece.destination))
         yield Explanation("permuted", "is shifted or permuted"), self._misplaced()
@@ -147,6 +147,8 @@ class Diagnosis:
 
     def _other_pieces(self) -> Iterator[tuple[str, Piece]]:
         mine, ranks, world = self._piece, self._context.ranks, self._truth.world
+        if self._truth.case.placed:  # other ranks' parts are of other shapes
+            return
         # With two ranks, a result that is one rank's input is simply the other's share missing.
         if mine.source != ALL or world > 2:
             for source in range(world):
@@ -172,12 +174,16 @@ class Diagnosis:
     def _stale_shares(self, reduction: Reduction) -> Iterator[tuple[Explanation, Array]]:
         """One rank's share is still that of an earlier call, as when a peer's buffer is read too soon."""
         world, elements = self._truth.world, self._elements
-        alike = [t for t in self._context.earlier_calls if (t.elements, t.world) == (elements, world) and t.case.op]
+        alike = [
+            t for t in self._context.earlier_calls if (t.elements, t.world) == (elements, world) and t.case.row.reduces
+        ]
         if not alike or world > _MAX_RANKS_FOR_QUADRATIC_SEARCH:
             return
 
         def share(truth: Truth, rank: int) -> Array:
-            piece = Piece(rank, ALL if truth.case.row.overwrites else self._blueprint.shape.me, truth.case.count)
+            piece = Piece(
+                rank, self._blueprint.shape.me if truth.case.collective == "reduce_scatter" else ALL, truth.case.count
+            )
             content = truth.message(piece).read(self._start, self._got.nbytes)
             return elements.decode(content.ljust(self._got.nbytes, b"\0"))
 

@@ -4,7 +4,11 @@ A program has one tile for each dtype, op and rank. Each message reads that tile
 turned tiles is the reduced tile under the same turn, so no call needs arithmetic of its own.
 """
 
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from collective_truth.oracle.blueprint import Blueprint
 from collective_truth.oracle.elements import Elements
@@ -69,10 +73,15 @@ class CallTruth(Truth):
         super().__init__(stock.name, case, world)
         self.stock, self._whole, self._number, self._feeder = stock, stock.whole(case, world), number, feeder
 
+    def of(self, case: Case, world: int) -> Truth:
+        return CallTruth(self.stock, case, world, self._number)
+
     def reduction(self, destination: int) -> Reduction:
         return self._whole.reduction(ALL)
 
     def message(self, piece: Piece) -> Message:
+        if self.case.placed:
+            return super().message(piece)
         if feeder := self._feeder:
             return feeder.message(Piece(ALL, ALL if feeder.case.row.overwrites else piece.source, piece.elements))
         itemsize = self.elements.itemsize
@@ -113,8 +122,8 @@ class Stencil:
                 stretches.append(_Stretch(region.offset, stop, tile, memoryview(tile), turn, moves))
 
     @staticmethod
-    def suits(blueprint: Blueprint) -> bool:
-        return not any(region.before.repeats for region in blueprint.regions)
+    def suits(case: Case) -> bool:
+        return not case.placed and case.elements * DTYPES[case.dtype].itemsize <= BLOCK
 
     def fill(self, memory: memoryview, base: int, number: int) -> None:
         further = number * self._step % BLOCK
@@ -122,9 +131,51 @@ class Stencil:
             first = turn + further if moves else turn
             memory[base + start : base + stop] = view[first : first + stop - start]
 
-    def matches(self, memory: memoryview, base: int, number: int) -> bool:
+    def matches(self, memory: memoryview, base: int, number: int, filled: bool = False) -> bool:
+        """What it must be after the call; or, if `filled`, before it."""
         further = number * self._step % BLOCK
-        for start, stop, tile, _, turn, moves in self._after:
+        for start, stop, tile, _, turn, moves in self._before if filled else self._after:
             if not tile.startswith(memory[base + start : base + stop], turn + further if moves else turn):
                 return False
         return True
+
+    def rows(self, filled: bool, place_of: Callable[[bytes], int]) -> Array:
+        """For call 0 at base 0."""
+        stretches = self._before if filled else self._after
+        rows = [(s.start, s.stop - s.start, place_of(s.tile) + s.turn, self._step * s.moves, 0) for s in stretches]
+        return np.array(rows, np.int64)
+
+
+class Stamps(NamedTuple):
+    """Many calls' stencils, as tables for a device. A row is (offset, bytes, source, step, call).
+
+    With every call's number raised by `first`, it holds the tiles from `source + (call + first) * step % BLOCK` on.
+    """
+
+    tiles: bytes
+    before: Array
+    after: Array
+
+    @staticmethod
+    def of(stencils: Mapping[int, Stencil], bases: Mapping[Any, int]) -> "Stamps":
+        """Both are by the call's number."""
+        tiles, places, calls = bytearray(), dict[int, int](), defaultdict(list)
+        for call, stencil in stencils.items():
+            calls[stencil].append(call)
+
+        def place_of(tile: bytes) -> int:
+            if id(tile) not in places:
+                places[id(tile)] = len(tiles)
+                tiles.extend(tile)
+            return places[id(tile)]
+
+        def table(filled: bool) -> Array:
+            parts = []
+            for stencil, numbers in calls.items():
+                moved = np.zeros((len(numbers), 1, 5), np.int64)
+                moved[:, 0, 0], moved[:, 0, 4] = [bases[number] for number in numbers], numbers
+                parts.append((stencil.rows(filled, place_of) + moved).reshape(-1, 5))
+            return np.concatenate(parts)
+
+        before, after = table(True), table(False)
+        return Stamps(bytes(tiles), before, after)

@@ -1,11 +1,16 @@
 """What every message of one round of one case must hold."""
 
+from functools import cached_property
+
+import numpy as np
+
 from collective_truth.oracle.elements import elements_of
 from collective_truth.oracle.numerics import numerics_class, same_value
 from collective_truth.oracle.reductions import Reduction, reduction_class
 from collective_truth.oracle.tiles import BLOCK, Array, Message, key_of
 from collective_truth.plan.cases import CONJUGATE, Case
 from collective_truth.plan.collectives import ALL, Piece, surplus
+from collective_truth.plan.placements import shard_of
 
 _FEW_BOOLS = 64
 
@@ -27,10 +32,16 @@ class Truth:
     def rounds(self) -> int:
         """How many rounds it takes for every rank, and both bool values, to show."""
         case = self.case
+        if case.placed:
+            return self._whole_tensor.rounds
         if case.op and case.count:
-            reduction = self.reduction(ALL if case.row.overwrites else 0)
+            reduction = self.reduction(0 if case.collective == "reduce_scatter" else ALL)
             return -(-reduction.period // reduction.lanes)
         return 2 if case.dtype == "bool" and 0 < case.count < _FEW_BOOLS else 1
+
+    def is_reduced(self, piece: Piece | None) -> bool:
+        """Whether that output is a `reduction`'s."""
+        return piece is not None and piece.source == ALL and not self.case.placed
 
     def reduction(self, destination: int) -> Reduction:
         if destination not in self._reductions:
@@ -57,12 +68,33 @@ class Truth:
 
     def message(self, piece: Piece) -> Message:
         message = self._messages.get(piece)
+        if message is None and self.case.placed:
+            message = self._messages[piece] = self._shard(piece)
         if message is None:
             count = self._reduced_count(piece.destination) if self.case.op else piece.elements
             nbytes = count * self.elements.itemsize
             tile = self._reduced(piece) if self.case.op else self._moved(piece, min(nbytes, BLOCK))
             message = self._messages[piece] = Message(tile, nbytes, self.trial)
         return message
+
+    def of(self, case: Case, world: int) -> "Truth":
+        """Another call's, from the same seed."""
+        return Truth(f"{self.case.id}/{self.trial}", case, world, self.round_number)
+
+    @cached_property
+    def _whole_tensor(self) -> "Truth":
+        """Of a redistribution: as if its partial shares were all-reduced whole."""
+        case = self.case
+        shares = shard_of(str(case.placed), case.count, case.columns, 0, self.world).shares
+        return self.of(Case("all_reduce", case.dtype, case.elements, case.op), shares)
+
+    def _shard(self, piece: Piece) -> Message:
+        case, is_output = self.case, piece.source == ALL
+        placement, rank = (case.to, piece.destination) if is_output else (case.placed, piece.source)
+        shard = shard_of(str(placement), case.count, case.columns, rank, self.world)
+        whole = self._whole_tensor.message(Piece(ALL if is_output and case.op else shard.share, ALL, case.elements))
+        matrix = np.frombuffer(whole.read(0, whole.nbytes), self.elements.bits).reshape(case.count, case.columns)
+        return Message(matrix[shard.rows.start : shard.rows.stop, shard.columns.start : shard.columns.stop].tobytes())
 
     def _reduced(self, piece: Piece) -> bytes:
         reduction, sent = self.reduction(piece.destination), self._sent_shares

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.collectives import COLLECTIVES, Collective
+from collective_truth.plan.collectives import FORMS, REDISTRIBUTE, Collective, RankShape
 from collective_truth.plan.dtypes import DTYPES, OPS, has_exact_truth
-from collective_truth.plan.programs import MODES
+from collective_truth.plan.placements import GRID, MESHES, PLACEMENTS, Redistribution
+from collective_truth.plan.programs import GROUPED, MIXED, MODES
 
 CONJUGATE = "conjugate"
 """A contiguous view with torch's conj bit set: its memory holds the conjugates of its values."""
@@ -22,7 +23,15 @@ GROUPS = {"evens": slice(0, None, 2), "tail": slice(1, None), TWIN: slice(None)}
 MAX_COUNT = 2**40
 MAX_LAYOUT_COUNT = 2**20
 
-_CHOICES = {"op": OPS, "layout": LAYOUTS, "side": SIDES, "mode": (*MODES, NO_CALL), "values": VALUES, "group": GROUPS}
+COMPILED, DEVICE_SCALAR = "compiled", "device_scalar"
+ROUTES_WITH = {GROUPED: ("c", "coalesced"), MIXED: ("c",), COMPILED: ("functional",), DEVICE_SCALAR: ("c",)}
+"""A mode or a `via` that only some routes have -> those."""
+
+_CHOICES = {
+    **{"op": OPS, "layout": LAYOUTS, "side": SIDES, "values": VALUES, "group": GROUPS},
+    **{"mode": (*MODES, GROUPED, MIXED, NO_CALL), "via": (COMPILED, DEVICE_SCALAR)},
+    **{"mesh": MESHES, "placed": PLACEMENTS, "to": PLACEMENTS},
+}
 
 
 def members_of(group: str | None, world: int) -> range:
@@ -47,10 +56,41 @@ class Case:
     mode: str | None = None
     values: str | None = None
     group: str | None = None
+    via: str | None = None
+    """Under torch.compile; or with the factor of a pre-multiplied sum in device memory."""
+    columns: int = 0
+    """This and the rest are of a redistribution, whose `count` is the rows of the whole tensor."""
+    mesh: str | None = None
+    placed: str | None = None
+    to: str | None = None
 
     @property
     def row(self) -> Collective:
-        return COLLECTIVES[self.call]
+        return FORMS[self.call]
+
+    @property
+    def elements(self) -> int:
+        """At most, in one slot."""
+        return self.count * (self.columns or 1) + 2 * (self.row.form == "uneven")
+
+    def is_offered_by(self, route: str) -> bool:
+        """Whether that route has such calls at all. It may still be unable to make this one."""
+        limits = (self.row.routes, ROUTES_WITH.get(self.mode or ""), ROUTES_WITH.get(self.via or ""))
+        return all(route in routes for routes in limits if routes)
+
+    def shape(self, me: int, world: int) -> RankShape:
+        change = Redistribution(self.columns, self.placed, self.to) if self.placed and self.to else None
+        return RankShape(me, world, self.root or 0, self.count, change)
+
+    def in_round(self, number: int) -> "Case":
+        """The calls of a group differ. Any other mode makes the same one each time."""
+        if self.mode not in (GROUPED, MIXED) or not (place := number % 4):
+            return self
+        count = (self.count // 2 + 1, self.count + 3, 1)[place - 1]
+        if self.mode == GROUPED:
+            return replace(self, count=count)
+        call, dtype, op = _MIXED_IN[place - 1]
+        return Case(call, dtype, count, op, group=self.group)
 
     @property
     def collective(self) -> str:
@@ -83,6 +123,14 @@ class Case:
             return f"the count must be from 0 to {MAX_COUNT}, and the offset from 0 to 255"
         if size < 1 + (row.pairwise or row.form == "uneven") or (self.group not in (None, TWIN) and size == world):
             return "it needs more ranks"
+        if self.call == REDISTRIBUTE:
+            return self._obstacle_to_redistribution(world)
+        if self.columns or self.mesh or self.placed or self.to:
+            return f"only {REDISTRIBUTE} takes columns, a mesh and placements"
+        if self.via == DEVICE_SCALAR and self.op != "premul_sum":
+            return "only premul_sum has a scalar"
+        if self.mode in (GROUPED, MIXED) and (self.layout or self.values):
+            return f"mode={self.mode} takes no layout or edge values"
         if row.reduces != (self.op is not None) or row.rooted != (self.root is not None):
             return "reductions, and only they, take an op; rooted collectives, and only they, take a root"
         if self.root is not None and not 0 <= self.root < size:
@@ -100,6 +148,22 @@ class Case:
         if self.mode in ("late", "graph") and row.pairwise:
             return f"it has no {self.mode} form"
         return None if self._values_apply(size) else f"values={self.values} does not apply to it"
+
+    def _obstacle_to_redistribution(self, world: int) -> str | None:
+        placed, to, dtype = self.placed, self.to, DTYPES[self.dtype]
+        if not (placed and to and self.columns > 0 < self.count <= MAX_LAYOUT_COUNT // self.columns):
+            return f"it needs placed=, to= and columns=, and from 1 to {MAX_LAYOUT_COUNT} elements"
+        if self.root is not None or self.in_place or self.layout or self.side or self.values or self.group or self.via:
+            return "it takes no root, layout, edge values or group, and is never in place"
+        if "P" in to or ("." in placed) != ("." in to) or self.mesh == (None if "." in placed else GRID):
+            return "its placements must both fit the mesh, and the second cannot be partial"
+        if ("P" in placed) != (self.op is not None):
+            return "partial placements, and only they, take an op"
+        # An average over two dimensions of a mesh is rounded twice.
+        exact = self.op in ("sum", "product", "min", "max") or (self.op == "avg" and world.bit_count() == 1)
+        if self.op and not (exact and dtype.kind != "bool" and has_exact_truth(dtype, self.op, world)):
+            return f"a partial {self.op} of {self.dtype} has no single right answer at {world} ranks"
+        return None
 
     def _values_apply(self, size: int) -> bool:
         dtype = DTYPES[self.dtype]
@@ -121,6 +185,11 @@ class Case:
         return False
 
 
+_MIXED_IN = (
+    ("all_gather.single", "int32", None),
+    ("reduce_scatter.single", "float32", "sum"),
+    ("all_to_all.list", "uint8", None),
+)
 PLAIN_GATHER = Case("all_gather.list", "float32", 64)
 KERNEL_THRESHOLD = 64 << 20
 """Bytes in a case, below which staging through the host costs less than loading the kernel."""
@@ -154,7 +223,7 @@ def parse_case(text: str) -> Case:
                 options[name] = require_known(name, value, _CHOICES[name])
             else:
                 options[name] = True if name == "in_place" else int(value)
-        call, dtype = require_known("collective", call, COLLECTIVES), require_known("dtype", dtype, DTYPES)
+        call, dtype = require_known("collective", call, FORMS), require_known("dtype", dtype, DTYPES)
         return Case(call, dtype, int(count.removeprefix("n=")), **options)  # type: ignore[arg-type]
     except ValueError:
         raise UsageError(f"{text!r} is not a case id. One looks like all_reduce/float32/n=64/op=sum") from None

@@ -5,9 +5,13 @@ A row is given `dist`, which offers torch.distributed's public functions, so thi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
+from collective_truth.plan.placements import Redistribution, shard_of
+
 ALL = -1
+REDISTRIBUTE = "redistribute"
 
 
 class Piece(NamedTuple):
@@ -25,6 +29,7 @@ class RankShape(NamedTuple):
     world: int
     root: int
     elements: int
+    redistribution: Redistribution | None = None
 
     @property
     def others(self) -> list[int]:
@@ -56,8 +61,12 @@ class Collective:
     form: str
     sends: Flow
     receives: Flow
-    call: Callable[..., Any]
+    call: Callable[..., Any] = NotImplemented
     """(dist, Call, **options), where the options are `group`, and `op` and `async_op` if they apply."""
+    routes: tuple[str, ...] = ()
+    """For a form that torch's classic functions lack, and so has no `call`: the routes that have it."""
+    sibling: str | None = None
+    """The classic form, beside each of whose cases a suite gives those routes one of this."""
     joined: bool = False
     """All of a rank's inputs are one tensor, and so are its outputs."""
     reduces: bool = False
@@ -75,7 +84,7 @@ class Collective:
 
     @property
     def functions(self) -> tuple[str, ...]:
-        return self.through or (self.name,)
+        return () if self.routes else self.through or (self.name,)
 
     @property
     def id(self) -> str:
@@ -137,6 +146,18 @@ def _between_ranks(flow: Flow) -> Flow:
 
 def _with_root(flow: Flow) -> Flow:
     return lambda s: [p for p in _between_ranks(flow)(s) if s.root in (p.source, p.destination)]
+
+
+def _placed(s: RankShape) -> list[Piece]:
+    assert s.redistribution
+    columns, placed, _ = s.redistribution
+    return [Piece(s.me, ALL, shard_of(placed, s.elements, columns, s.me, s.world).elements)]
+
+
+def _redistributed(s: RankShape) -> list[Piece]:
+    assert s.redistribution
+    columns, _, to = s.redistribution
+    return [Piece(ALL, s.me, shard_of(to, s.elements, columns, s.me, s.world).elements)]
 
 
 def _all_gather(dist: Any, c: Call, **options: Any) -> Any:
@@ -206,10 +227,25 @@ _ROWS = (
     Collective("batch_isend_irecv", "", _between_ranks(_to_each), _between_ranks(_from_each), _batch, pairwise=True,
                batched=True),
 )
+_OTHER_ROWS = (
+    Collective("all_reduce", "out", _mine, _total, reduces=True, joined=True, sibling="all_reduce",
+               routes=("c", "functional", "dtensor", "symm-mem")),
+    Collective("reduce", "out", _mine, _at_root(_total), reduces=True, rooted=True, joined=True, sibling="reduce",
+               routes=("c",)),
+    Collective("broadcast", "out", _at_root(_mine), lambda s: [Piece(s.root, ALL, s.elements)], rooted=True,
+               joined=True, sibling="broadcast", routes=("c", "functional")),
+    Collective("gather", "single", _mine, _at_root(_everyones), rooted=True, joined=True, sibling="gather",
+               routes=("c",)),
+    Collective("scatter", "single", _at_root(_to_each), _from_root, rooted=True, joined=True, sibling="scatter",
+               routes=("c",)),
+    Collective(REDISTRIBUTE, "", _placed, _redistributed, joined=True, routes=("dtensor",)),
+)
 # fmt: on
 
 COLLECTIVES = {row.id: row for row in _ROWS}
-COLLECTIVE_NAMES = tuple(dict.fromkeys(row.name for row in _ROWS))
+"""Those of torch's classic functions."""
+FORMS = COLLECTIVES | {row.id: row for row in _OTHER_ROWS}
+COLLECTIVE_NAMES = tuple(dict.fromkeys(row.name for row in FORMS.values()))
 
 FUNCTIONS = {function: row.name for row in _ROWS for function in row.functions}
 """A function of torch.distributed -> the collective that it belongs to."""
@@ -219,6 +255,15 @@ _OTHER_NAMES = {newer: older for older, newer in NEWER_NAMES.items()} | {
     "_all_gather_base": "all_gather_into_tensor",
     "_reduce_scatter_base": "reduce_scatter_tensor",
 }
+
+
+@cache
+def most_slots(form: str, world: int) -> int:
+    """That a rank sends and receives."""
+    if form == REDISTRIBUTE:
+        return 2
+    row, root = FORMS[form], RankShape(0, world, 0, 1)
+    return len(row.sends(root)) + (0 if row.overwrites else len(row.receives(root)))
 
 
 def function_name(name: str) -> str:

@@ -13,7 +13,8 @@ import yaml
 
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.model import DEFAULT_ROUTE, Arm
+from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, DEFAULT_ROUTE, MEMORY_KINDS, PROCESSES, Arm
+from collective_truth.plan.multiply import library_path, needs_c_route
 from collective_truth.plan.request import (
     DEFAULT_REPEATS,
     MAX_ARMS,
@@ -202,7 +203,10 @@ _PLAN_KEYS = (
     *("name", "description", "backend", "device", "import", "nproc", "cold", "timeout", "seed", "repeats"),
     *("suite", "collectives", "dtypes", "counts", "cases", "env", "arms", "matrix"),
 )
-_ARM_KEYS = ("name", "description", "env", "matrix", "repeats", "init", "debug_log", "device_order", "unsafe", "route")
+_ARM_KEYS = (
+    *("name", "description", "env", "matrix", "repeats", "init", "debug_log", "device_order", "unsafe"),
+    *("route", "library", "memory", "process"),
+)
 
 
 def bundled_plans() -> dict[str, Path]:
@@ -301,9 +305,17 @@ def _arms(node: Node, shared: dict[str, str]) -> list[Arm]:
         device_order=(
             keys["device_order"].choice("device_order", ("normal", "reversed")) if "device_order" in keys else "normal"
         ),
-        route=keys["route"].text("route") if "route" in keys else DEFAULT_ROUTE,
         unsafe="unsafe" in keys and keys["unsafe"].flag("unsafe"),
+        library=keys["library"].parsed("library", library_path) if "library" in keys else None,
+        memory=keys["memory"].choice("memory", MEMORY_KINDS) if "memory" in keys else DEFAULT_MEMORY,
+        process=keys["process"].choice("process", PROCESSES) if "process" in keys else None,
     )
+    implied = C_ROUTE if needs_c_route(arm.library, arm.memory, arm.process) else None
+    arm = replace(arm, route=keys["route"].text("route") if "route" in keys else implied or DEFAULT_ROUTE)
+    if implied and arm.route != implied:
+        raise keys["route"].error(
+            f"a library, a kind of memory and one process for a node go with route {C_ROUTE} only"
+        )
     return list(_expand(arm, keys["matrix"])) if "matrix" in keys else [arm]
 
 

@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_START_TIMEOUT = 120.0
 """A healthy communicator of 8 GPUs can take a minute to start."""
-DEFAULT_ROUTE = "torch"
+DEFAULT_ROUTE, C_ROUTE = "torch", "c"
+DEFAULT_MEMORY, REGISTERED, SYMMETRIC = MEMORY_KINDS = ("default", "registered", "symmetric")
+PER_RANK, PER_NODE = PROCESSES = ("rank", "node")
+"""What one process holds."""
 HUNG_EARLIER = "given up after hangs"
-"""Why a case was skipped."""
+NOT_IN_ROUTE = "its route has no"
+"""Why a case was skipped; and how that begins, for one that the route cannot make."""
 
 
 def short_timeout(timeout: float) -> float:
@@ -35,6 +39,10 @@ class PlannedCall:
     """Compute and host copies start just before it."""
     early: bool = False
     """Its producer releases its dependents before it has written."""
+    together: int = 0
+    """Neighbours with the same number, other than 0, are given to the library as one group."""
+    captured: bool = False
+    """With its like neighbours it is captured once, on its own memory, and that graph is what every pass replays."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,8 @@ class Stress:
     """Draw only the very cases that were checked."""
     script: tuple[PlannedCall, ...] = ()
     """Every program is this one."""
+    loops: int = 0
+    """One program in this many is a loop: it is made pass after pass, on the same memory, with new payloads."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,13 @@ class Arm:
     """Replaces the plan's timeout once the communicator has started."""
     route: str = DEFAULT_ROUTE
     stress: Stress | None = None
+    library: str | None = None
+    """The file that the c route loads, where that is not torch's own."""
+    backend: str | None = None
+    """That file's, whose variables and log it has."""
+    memory: str = DEFAULT_MEMORY
+    process: str | None = None
+    """None: one for each rank, unless the c route decides otherwise once it knows the machine."""
 
     def stress_in(self, trial: int) -> Stress | None:
         return self.stress if self.stress and (self.stress.trials is None or trial < self.stress.trials) else None
@@ -96,6 +113,9 @@ class Arm:
             "no debug log": not self.debug_log,
             "reversed devices": self.device_order == "reversed",
             f"route {self.route}": self.route != DEFAULT_ROUTE,
+            f"library {self.library}": self.library,
+            f"{self.memory} memory": self.memory != DEFAULT_MEMORY,
+            "one process": self.process == PER_NODE,
             "UNSAFE": self.unsafe,
         }
         return [words for words, chosen in asked.items() if chosen]
@@ -131,6 +151,11 @@ class Plan:
     """Where that rotation starts."""
     start_timeout: float | None = None
     """Replaces `timeout` until the communicator has started."""
+    skipped_routes: dict[str, str] = field(default_factory=dict)
+    """Those that were asked for and have no arm -> why."""
+
+    def backend_of(self, arm: str) -> str:
+        return next((each.backend for each in self.arms if each.name == arm), None) or self.backend
 
     @property
     def injections(self) -> list[str]:

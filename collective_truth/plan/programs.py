@@ -24,6 +24,7 @@ class Step(NamedTuple):
     delay          keep the stream busy for a while
     arrive late    on rank `operand`, hold the host and the stream back for a while
     load           start compute and host copies, beside the calls
+    together       make the calls of the next `other` steps as one group
     capture        record the next `other` steps as graph number `operand`, and do not run them
     replay         graph number `operand`
     sync           wait on the host for every stream
@@ -85,9 +86,15 @@ MODES: dict[str, Callable[[], Iterator[Step]]] = {
 }
 
 
+GROUPED, MIXED = "grouped", "mixed"
+"""Modes whose calls the library is given all at once: of one kind in several sizes, or of several kinds."""
+
+
 @cache
 def program_for(mode: str | None) -> Program:
     if mode is None:
         return Program(1, 0, (Step("issue"),))
+    if mode in (GROUPED, MIXED):
+        return Program(ROUNDS, 0, (Step("together", 0, ROUNDS), *(Step("issue", call) for call in range(ROUNDS))))
     steps = tuple(MODES[mode]())
     return Program(ROUNDS, len({step.other for step in steps if step.do == "produce"}), steps)

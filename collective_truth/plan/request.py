@@ -3,12 +3,14 @@
 import re
 import secrets
 import shlex
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.faults import FAULTS, parse_injection
 from collective_truth.plan.model import DEFAULT_START_TIMEOUT, DEFAULT_TIMEOUT, Arm, Plan, PlannedCall, Stress
+from collective_truth.plan.multiply import multiplied
 from collective_truth.plan.privacy import is_withheld, with_public_names
 from collective_truth.plan.spelling import check_variable, require_straight_quotes
 from collective_truth.plan.stress import menu_cases
@@ -41,7 +43,14 @@ class Request:
     repeats: int | None = None
     arms: tuple[Arm, ...] = ()
     routes: tuple[str, ...] = ()
-    """They multiply the arms."""
+    libraries: tuple[str, ...] = ()
+    memories: tuple[str, ...] = ()
+    """These three multiply the arms."""
+    process: str | None = None
+    skipped_routes: Mapping[str, str] = field(default_factory=dict)
+    """Those that the machine turned out to lack."""
+    needs_every_route: bool | None = None
+    """One that the machine lacks is an error."""
     collectives: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
@@ -64,7 +73,7 @@ class Request:
     """Exported variables that must not reach the trials."""
 
     def overridden_by(self, flags: "Request") -> "Request":
-        said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, ())}
+        said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, (), {})}
         if flags.suite:
             said.setdefault("cases", ())
         if flags.cases:
@@ -90,12 +99,25 @@ class Request:
         if len(set(names)) < len(names):
             raise UsageError(f"duplicate arm name {max(names, key=names.count)!r}")
 
+    @property
+    def is_for_stress(self) -> bool:
+        return self.stress is not None and not self.stress.brief
+
+    def _arms(self) -> tuple[Arm, ...]:
+        safe = [arm for arm in self.arms or (Arm("default", 0),) if self.unsafe or not arm.unsafe]
+        if not safe:
+            raise UsageError("every arm is marked unsafe. Add --unsafe to run them")
+        arms = multiplied(safe, self.routes, self.libraries, self.memories, self.process)
+        if len(arms) > MAX_ARMS:
+            raise UsageError(f"that makes {len(arms)} arms, and there may be at most {MAX_ARMS}")
+        return tuple(arm for arm in arms if arm.library or arm.route not in self.skipped_routes)
+
     def case_ids(self, world: int) -> tuple[str, ...]:
-        if self.stress and not self.stress.brief:
-            return tuple(case.id for case in menu_cases(world, self.collectives, self.dtypes, self.counts, self.cases))
+        narrowing, routes = (self.collectives, self.dtypes, self.counts), sorted({a.route for a in self._arms()})
+        if self.is_for_stress:
+            return tuple(case.id for case in menu_cases(world, *narrowing, self.cases, routes))
         if not self.cases:
-            chosen = suite_cases(self.suite or "quick", world, self.collectives, self.dtypes, self.counts)
-            return tuple(case.id for case in chosen)
+            return tuple(case.id for case in suite_cases(self.suite or "quick", world, *narrowing, routes))
         chosen = [parse_case(text) for text in self.cases]
         for case in chosen:
             if obstacle := case.obstacle(world):
@@ -103,18 +125,11 @@ class Request:
         return tuple(dict.fromkeys(case.id for case in chosen))
 
     def resolved_arms(self, world: int) -> tuple[Arm, ...]:
-        repeats = self.repeats or (1 if self.stress and not self.stress.brief else None)  # one long process each
+        repeats = self.repeats or (1 if self.is_for_stress else None)  # one long process each
         arms = tuple(
             replace(arm, repeats=repeats or arm.repeats or DEFAULT_REPEATS, inject=arm.inject + self.inject)
-            for arm in self.arms or (Arm("default", 0),)
-            if self.unsafe or not arm.unsafe
+            for arm in self._arms()
         )
-        if len(self.routes) == 1:
-            arms = tuple(replace(arm, route=self.routes[0]) for arm in arms)
-        elif self.routes:
-            arms = tuple(replace(arm, name=f"{arm.name}/{route}", route=route) for arm in arms for route in self.routes)
-        if not arms:
-            raise UsageError("every arm is marked unsafe. Add --unsafe to run them")
         for spec in dict.fromkeys(spec for arm in arms for spec in arm.inject):
             parse_injection(spec, world)
         if marked := [name for arm in arms for name, value in arm.env.items() if is_withheld(value)]:
@@ -138,7 +153,7 @@ class Request:
         if self.cold == "fork" and device != "cpu":
             raise UsageError(f"--cold fork is for the CPU only: a fork could inherit {device} driver state")
         narrowed = self.cases or self.collectives or self.dtypes or self.counts
-        suite = "stress" if self.stress and not self.stress.brief else self.suite or "quick"
+        suite = "stress" if self.is_for_stress else self.suite or "quick"
         named = (*self.collectives, *(parse_case(text).collective for text in self.cases))
         seed = secrets.randbits(48) if self.seed is None else self.seed
         return Plan(
@@ -159,6 +174,7 @@ class Request:
             first_call=seed if self.first_call is None else self.first_call,
             start_timeout=self.start_timeout if self.timeout else DEFAULT_START_TIMEOUT,
             required=tuple(dict.fromkeys(named)) if self.required is None else self.required,
+            skipped_routes=dict(self.skipped_routes),
         )
 
 

@@ -1,7 +1,8 @@
 """From a stress program's calls to its steps, with every wait that safety needs and no other."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from functools import cached_property
+from itertools import groupby, islice
 from operator import attrgetter, countOf
 from typing import NamedTuple
 
@@ -25,8 +26,8 @@ def is_fed(calls: Sequence[PlannedCall], at: int) -> bool:
     if not (at and calls[at].fed):
         return False
     first, second = calls[at - 1], calls[at]
-    direct = not (first.buffer or first.replay or second.buffer or second.replay) and first.stream == second.stream
-    return direct and can_feed(parse_case(first.case), parse_case(second.case))
+    indirect = any(call.buffer or call.replay or call.together or call.captured for call in (first, second))
+    return not indirect and first.stream == second.stream and can_feed(parse_case(first.case), parse_case(second.case))
 
 
 MANNERS = {
@@ -38,9 +39,12 @@ MANNERS = {
     "late rank": "late",
     "beside compute and copies": "busy",
     "early producer": "early",
+    "in a group": "together",
+    "in one long graph": "captured",
 }
 """The ways in which a call may be made -> the field of a PlannedCall that says so."""
 PLAIN_CALL = PlannedCall("")
+_BUNDLE = attrgetter("replay", "captured", "together")
 
 
 def count_manners(calls: Sequence[PlannedCall]) -> dict[str, int]:
@@ -78,19 +82,35 @@ class Schedule:
     def __init__(self, calls: Sequence[PlannedCall], on_host: bool) -> None:
         self._calls, self._on_host = calls, on_host
         self.steps = [Step("sync")]
+        """Of the first pass. For the others, see `again`."""
         self.spares: dict[Spare, int] = {}
         self.deepest = 0
         """The most async calls in flight at once."""
         self._stream = 0
         self._in_flight: list[_InFlight] = []
         self._graphs: dict[tuple[int, ...], int | None] = {}
-        for replay, numbers in groupby(range(len(calls)), lambda at: calls[at].replay):
+        for (replay, captured, together), numbers in groupby(range(len(calls)), lambda at: _BUNDLE(calls[at])):
             if replay:
                 self._replay(list(numbers))
+            elif captured:
+                self._capture(list(numbers))
+            elif together:
+                self._together(list(numbers))
             else:
                 for at in numbers:
                     self._call(at)
         self._land(self._in_flight)
+
+    @cached_property
+    def again(self) -> list[Step]:
+        """The graphs are there already."""
+        steps, pending = [], iter(self.steps)
+        for step in pending:
+            if step.do == "capture":
+                list(islice(pending, step.other))
+            else:
+                steps.append(step)
+        return steps
 
     def _go_to(self, stream: int) -> None:
         if stream != self._stream:
@@ -137,6 +157,17 @@ class Schedule:
             self.deepest = max(self.deepest, len(self._in_flight))
         elif call.buffer:
             steps.append(Step("consume", at, operand))
+
+    def _capture(self, numbers: list[int]) -> None:
+        self._land(self._in_flight)
+        self._go_to(0)
+        issues = [Step("issue", at) for at in numbers]
+        self.steps += [Step("capture", numbers[0], len(issues)), *issues, Step("replay", numbers[0])]
+
+    def _together(self, numbers: list[int]) -> None:
+        self._land(self._in_flight)
+        self._go_to(0)
+        self.steps += [Step("together", 0, len(numbers)), *(Step("issue", at) for at in numbers)]
 
     def _replay(self, numbers: list[int]) -> None:
         """The first time, the calls are ordinary ones, since a library may not connect during a capture."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.cases import MAX_COUNT
-from collective_truth.plan.collectives import CALLED_BY, COLLECTIVE_NAMES, COLLECTIVES, function_name
+from collective_truth.plan.collectives import CALLED_BY, COLLECTIVE_NAMES, FORMS, function_name
 from collective_truth.plan.dtypes import DTYPE_ALIASES, DTYPES
 
 SWITCH_WORDS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
@@ -43,7 +43,7 @@ def dtype_names(given: object) -> tuple[str, ...]:
 
 def collective_names(given: object) -> tuple[str, ...]:
     """Collectives, or forms of them. A torch function stands for the forms that call it."""
-    known = dict.fromkeys((*COLLECTIVE_NAMES, *COLLECTIVES))
+    known = dict.fromkeys((*COLLECTIVE_NAMES, *FORMS))
     typed = (name.removeprefix("torch.distributed.").removeprefix("dist.") for name in names_in(given))
     names = (
         form for name in typed for form in ([name] if name in known else CALLED_BY.get(function_name(name), [name]))

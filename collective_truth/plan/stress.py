@@ -4,24 +4,30 @@ Each program keeps to a few collectives, types, sizes and ways of calling, chose
 like calls, or two rare things at once, is met far sooner so than in one even mix of everything.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import count, cycle
 from random import Random
 
 from collective_truth.errors import UsageError
-from collective_truth.plan.cases import GROUPS, Case, parse_case
-from collective_truth.plan.collectives import COLLECTIVES, RankShape
+from collective_truth.plan.cases import COMPILED, GROUPS, MAX_LAYOUT_COUNT, Case, parse_case
+from collective_truth.plan.collectives import COLLECTIVES, REDISTRIBUTE, most_slots
 from collective_truth.plan.dtypes import DTYPES, OPS
-from collective_truth.plan.model import PlannedCall, Stress
+from collective_truth.plan.model import C_ROUTE, DEFAULT_ROUTE, PlannedCall, Stress
+from collective_truth.plan.programs import GROUPED, MIXED
 from collective_truth.plan.schedule import FED_CALLS, can_feed
 from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
-from collective_truth.plan.suites import grid
+from collective_truth.plan.suites import grid, offered, redistributions, siblings
 
 KIB, MIB = 1 << 10, 1 << 20
 
-_CALL_WEIGHTS = {"all_reduce": 16, "all_gather.single": 4, "reduce_scatter.single": 4, "all_to_all.single": 2}
+LOOP_EVERY, LOOP_PASSES, _LOOP_LENGTH = 12, 64, 1024
+"""A loop's calls are drawn and laid out once for all its passes. Checking then keeps up with the fastest library."""
+
+_CALL_WEIGHTS = {
+    **{"all_reduce": 16, "all_gather.single": 4, "reduce_scatter.single": 4, "all_to_all.single": 2},
+    **{"all_reduce.out": 8, REDISTRIBUTE: 32},
+}
 _DTYPE_WEIGHTS = {"bfloat16": 8, "float16": 4, "float32": 8}
 _OP_WEIGHTS = {None: 12, "sum": 12, "avg": 2}
 _FAVOUR = 6
@@ -40,7 +46,12 @@ _SIZE_MIXES = {
 
 
 def menu_cases(
-    world: int, collectives: Sequence[str], dtypes: Sequence[str], counts: Sequence[int], exact: Sequence[str]
+    world: int,
+    collectives: Sequence[str],
+    dtypes: Sequence[str],
+    counts: Sequence[int],
+    exact: Sequence[str],
+    routes: Collection[str] = (DEFAULT_ROUTE,),
 ) -> list[Case]:
     """One isolated call of each kind, and of each way of calling. Programs draw only what the library then took."""
     if exact:
@@ -52,10 +63,16 @@ def menu_cases(
                 raise UsageError(f"cannot run {case.id} at {world} ranks: {obstacle}")
     else:
         names = collective_names(collectives)
-        rows = [row for row in COLLECTIVES.values() if not names or {row.name, row.id}.intersection(names)]
-        kinds = list(grid(rows, dtype_names(dtypes) or DTYPES, parse_counts(counts) or [1024], OPS))
-        # torch gets this one wrong every time (pytorch 190745), which would end each run on a GPU at its start.
-        kinds = [case for case in kinds if (case.dtype, case.op) != ("bfloat16", "premul_sum")]
+        types, sizes = dtype_names(dtypes), parse_counts(counts)
+        kinds = list(grid(COLLECTIVES.values(), types or DTYPES, sizes or [1024], OPS))
+        kinds += [like for case in kinds for like in siblings(case)]
+        kinds += [c for name in types or ["float32"] for rows in sizes or [8] for c in redistributions(name, rows, 3)]
+        kinds = [case for case in kinds if not names or any(map(case.is_of, names))]
+        if not (kinds := offered(kinds, routes)):
+            raise UsageError(f"route {' or '.join(routes)} has no {names[0]}")
+        if set(routes) != {C_ROUTE}:
+            # torch gets this one wrong every time (pytorch 190745), which would end each run on a GPU at its start.
+            kinds = [case for case in kinds if (case.dtype, case.op) != ("bfloat16", "premul_sum")]
     if not (usable := [case for case in kinds if not case.obstacle(world)]):
         raise UsageError(f"no case is left to run. For {kinds[0].id}, {kinds[0].obstacle(world)}")
     cases = []
@@ -64,11 +81,11 @@ def menu_cases(
         ways = []
         # In several types and sizes, since a user's function may decline any one.
         for case in list({case.dtype: case for case in reversed(own) if case.op == own[0].op}.values())[-3:]:
-            ways += [replace(case, mode=mode) for mode in ("late", "side_stream", "graph")]
+            ways += [replace(case, mode=mode) for mode in ("late", "side_stream", "graph", GROUPED, MIXED)]
             if not exact:
                 ways += [replace(case, in_place=True), *(replace(case, group=group) for group in GROUPS)]
                 ways += [] if counts else [replace(case, count=256 * KIB)]
-        cases += [*own, *(case for case in ways if not case.obstacle(world))]
+        cases += [*own, *(case for case in offered(ways, routes) if not case.obstacle(world))]
     return list(dict.fromkeys(cases))
 
 
@@ -79,13 +96,6 @@ def size_class(nbytes: int) -> str:
 
 def _weight(case: Case) -> int:
     return _DTYPE_WEIGHTS.get(case.dtype, 1) * _OP_WEIGHTS.get(case.op, 1)
-
-
-@cache
-def _slots(call: str, world: int) -> int:
-    """On the rank that has the most."""
-    row, root = COLLECTIVES[call], RankShape(0, world, 0, 1)
-    return len(row.sends(root)) + (0 if row.overwrites else len(row.receives(root)))
 
 
 class Menu:
@@ -108,21 +118,30 @@ class Menu:
             ways.update(filter(None, (case.mode, "in_place" if case.in_place else None)))
             if case.group and len(case.members(world)) > 1:
                 ways.add(case.group)
-            kind = case if stress.exact else Case(case.call, case.dtype, 0, case.op, case.root and 0)
-            if not case.mode and (stress.exact or not case.group) and kind not in self.kinds.get(case.call, ()):
+            kind = case if stress.exact else replace(case, count=0, root=case.root and 0, offset=0, in_place=False)
+            drawn = not case.mode and (stress.exact or not (case.group or case.via == COMPILED))
+            if drawn and kind not in self.kinds.get(case.call, ()):
                 self.kinds.setdefault(case.call, []).append(kind)
         self.weights = [_CALL_WEIGHTS.get(call, 1) * (_FAVOUR if call in favoured else 1) for call in self.kinds]
         self.kind_weights = {call: list(map(_weight, kinds)) for call, kinds in self.kinds.items()}
+        self._by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
+
+    def passes(self, number: int) -> int:
+        """The most that program makes."""
+        loops = 0 if self.stress.script else self.stress.loops
+        return LOOP_PASSES if loops and (number + 1) % loops == 0 else 1
 
     def program(self, trial: str, number: int) -> Sequence[PlannedCall]:
         """`trial` names the seed, arm and trial."""
-        by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
-        lead = [] if self.stress.brief else by_weight[number : number + 1]  # so that even a short run meets them all
-        return self.stress.script or _Draw(self, Random(f"{trial}/{number}"), lead).program()
+        if self.stress.script:
+            return self.stress.script
+        # So that even a short run meets them all.
+        lead = [] if self.stress.brief else self._by_weight[number : number + 1]
+        return _Draw(self, Random(f"{trial}/{number}"), lead, self.passes(number) > 1).program()
 
 
 class _Draw:
-    def __init__(self, menu: Menu, random: Random, lead: list[str]) -> None:
+    def __init__(self, menu: Menu, random: Random, lead: list[str], is_loop: bool) -> None:
         self._menu, self._random, brief = menu, random, menu.stress.brief
         self._length = 128 if brief else random.choice((256, 512))
         self._largest = 8 * MIB if brief else 64 * MIB
@@ -133,6 +152,9 @@ class _Draw:
         self._kinds[: len(lead)] = map(self._kind, lead)
         self._unaligned, self._streams = self._chance(0.3), self._chance(0.2) and self._all_have("side_stream")
         self._groups = not self._streams and self._chance(0.2)
+        self._is_loop = is_loop
+        if is_loop:
+            self._length, self._room, self._sizes, self._groups = _LOOP_LENGTH, 128 * MIB, ("small",), False
 
     def _chance(self, share: float) -> bool:
         return self._random.random() < share
@@ -149,7 +171,9 @@ class _Draw:
         if counts := self._menu.counts.get(kind.call):
             return random.choice(counts)
         low, high = (max(1, nbytes // itemsize) for nbytes in _BYTES[size])
-        high = max(1, min(high, self._largest // itemsize // _slots(kind.call, self._menu.world)))
+        high = max(1, min(high, self._largest // itemsize // most_slots(kind.call, self._menu.world)))
+        if kind.columns:
+            low, high = max(1, low // 64), min(high // 8 + 1, MAX_LAYOUT_COUNT // 64)
         anywhere = int(low * (high / low) ** random.random())
         hidden, vector = random.choice(_HIDDEN_SIZES), max(1, 16 // itemsize)
         choices = (
@@ -159,7 +183,7 @@ class _Draw:
             max(1, anywhere // hidden) * hidden,
             random.randrange(65) if size == "small" else random.choice(_BUCKETS) // itemsize,
         )
-        return max(0, min(random.choice(choices), high))
+        return max(1 if kind.columns else 0, min(random.choice(choices), high))
 
     def _shape(self, kind: Case, size: str) -> Case:
         random, menu = self._random, self._menu
@@ -174,6 +198,8 @@ class _Draw:
             in_place="in_place" in ways and self._chance(0.25),
             group=group,
         )
+        if kind.columns and not menu.counts.get(kind.call):
+            shape = replace(shape, columns=random.randint(1, 17))
         return replace(shape, root=random.randrange(len(shape.members(menu.world)))) if kind.row.rooted else shape
 
     def program(self) -> list[PlannedCall]:
@@ -184,16 +210,47 @@ class _Draw:
         footprints: dict[str, int] = {}
         calls: list[PlannedCall] = []
         used = 0
-        for call in self._replays(shapes) if self._all_have("graph") and self._chance(0.25) else self._plain(shapes):
+        for call in self._manner()(shapes):
             if call.case not in footprints:
                 case = parse_case(call.case)
-                footprints[call.case] = case.count * DTYPES[case.dtype].itemsize * _slots(case.call, world)
+                footprints[call.case] = (
+                    case.count * (case.columns or 1) * DTYPES[case.dtype].itemsize * most_slots(case.call, world)
+                )
             used += footprints[call.case]
             least = 2 if used <= 2 * self._largest else 1
             if len(calls) == self._length or (used > self._room and len(calls) >= least):
                 break
             calls.append(call)
         return calls
+
+    def _manner(self) -> Callable[[list[Case]], Iterator[PlannedCall]]:
+        if self._is_loop:
+            return self._loop
+        if self._all_have("graph") and self._chance(0.25):
+            return self._replays
+        return self._together if self._can_group and self._chance(0.25) else self._plain
+
+    @property
+    def _can_group(self) -> bool:
+        return all(GROUPED in self._menu.ways[kind.call] for kind in self._kinds)
+
+    def _loop(self, shapes: list[Case]) -> Iterator[PlannedCall]:
+        captured = self._all_have("graph") and all(s.op != "premul_sum" for s in shapes) and self._chance(0.3)
+        calls = [PlannedCall(shape.id, captured=captured) for shape in shapes]
+        while True:
+            yield from self._random.choices(calls, k=64)
+
+    def _together(self, shapes: list[Case]) -> Iterator[PlannedCall]:
+        random, mixed = self._random, all(MIXED in self._menu.ways[kind.call] for kind in self._kinds)
+
+        def sort(shape: Case) -> object:
+            return shape.group if mixed else (shape.group, shape.call, shape.dtype, shape.op)
+
+        most = random.choice((2, 4, 16, 64))
+        for group in count(1):
+            chosen = sort(random.choice(shapes))
+            members = random.choices([shape for shape in shapes if sort(shape) == chosen], k=random.randint(1, most))
+            yield from (PlannedCall(shape.id, together=group) for shape in members)
 
     def _replays(self, shapes: list[Case]) -> Iterator[PlannedCall]:
         early = self._chance(0.5)

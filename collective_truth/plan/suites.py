@@ -1,14 +1,17 @@
 """Named lists of cases, and the choice of cases from the command line."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.cases import CONJUGATE, GROUPS, LAYOUTS, MODES, SIDES, VALUES, Case
-from collective_truth.plan.collectives import COLLECTIVES, Collective, RankShape
+from collective_truth.plan.cases import COMPILED, CONJUGATE, DEVICE_SCALAR, GROUPS, LAYOUTS, MODES, SIDES, VALUES, Case
+from collective_truth.plan.collectives import COLLECTIVES, FORMS, REDISTRIBUTE, Collective, RankShape
 from collective_truth.plan.dtypes import DTYPES, OPS
+from collective_truth.plan.model import DEFAULT_ROUTE
+from collective_truth.plan.placements import changes
+from collective_truth.plan.programs import GROUPED, MIXED
 from collective_truth.plan.spelling import collective_names, dtype_names, names_in, parse_counts
 
 _EVERY = tuple(COLLECTIVES.values())
@@ -116,6 +119,55 @@ def _large(world: int) -> Iterator[Case]:
     yield from grid([*whole, COLLECTIVES["send_recv"]], ["uint8"], [2**32 + 17])
 
 
+def redistributions(dtype: str, rows: int, columns: int, op: str = "sum") -> Iterator[Case]:
+    for mesh, placed, to in changes():
+        yield Case(
+            REDISTRIBUTE,
+            dtype,
+            rows,
+            op if "P" in placed else None,
+            None,
+            0,
+            columns=columns,
+            mesh=mesh,
+            placed=placed,
+            to=to,
+        )
+
+
+def siblings(case: Case) -> Iterator[Case]:
+    """Like cases, that only some routes can make."""
+    forms = [case, *(replace(case, call=row.id) for row in FORMS.values() if row.sibling == case.call)]
+    yield from forms[1:]
+    yield from (replace(form, via=DEVICE_SCALAR) for form in forms if case.op == "premul_sum")
+    yield from (replace(form, mode=mode) for form in forms for mode in (GROUPED, MIXED) if case.mode == "late")
+
+
+def _compiled(rows: Iterable[str], dtype: str, count: int, **options: Any) -> Iterator[Case]:
+    """Few, since each takes seconds."""
+    return grid([FORMS[row] for row in rows], [dtype], [count], via=COMPILED, **options)
+
+
+def _for_other_routes(suite: str, world: int) -> Iterator[Case]:
+    """What has no sibling among a suite's own cases."""
+    traceable = ("all_gather.single", "all_reduce.out", "reduce_scatter.single", "all_to_all.single", "broadcast.out")
+    if suite == "quick":
+        yield from _compiled(traceable[:3], "float32", 33)
+        yield from (case for case in redistributions("float32", 5, 3) if not case.mesh)
+        yield from grid([FORMS["all_reduce.out"]], ["float32"], [_SIZES[3] // 4])  # registration pays only when large
+    if suite == "standard":
+        yield from _compiled([*traceable, "all_to_all.uneven"], "bfloat16", 4099)
+        # Uneven; even; with ranks that get nothing; and even along one dimension of a mesh but not along both.
+        for rows, columns in ((5, 3), (4 * world, 2 * world), (1, 2), (3 * world // 2, 7)):
+            yield from redistributions("float32", rows, columns)
+        yield from redistributions("bfloat16", 1031, 37, "avg")
+        yield from (case for op in ("min", "max", "product") for case in redistributions("int32", 7, 5, op) if case.op)
+    if suite == "layouts":
+        yield from _compiled(traceable, "float32", 48, layout="transposed", side="in")
+    if suite == "ordering":
+        yield from (replace(case, mode="late") for case in redistributions("float32", 37, 8))
+
+
 def serving_cases() -> Iterator[Case]:
     """What tensor parallelism sends at a hidden size of 4,096: one token, a decode batch, and a prefill."""
     return grid(_MAIN, ["bfloat16", "float16"], (4096, 16 * 4096, 512 * 4096))
@@ -150,12 +202,13 @@ def suite_cases(
     collectives: Sequence[str] = (),
     dtypes: Sequence[str] = (),
     counts: Sequence[int | str] = (),
+    routes: Collection[str] = (DEFAULT_ROUTE,),
 ) -> list[Case]:
     """Each suite's cases in turn, narrowed to `collectives`, and with `dtypes` and `counts` in place of its own."""
     everyday = [name for name in SUITES if name != "large"]
     asked = (suite_name(suite) or "quick").split("+")
     suites = dict.fromkeys(name for word in asked for name in (everyday if word == "all" else [word]))
-    cases = [case for name in suites for case in _of_suite(name, world, collective_names(collectives))]
+    cases = [case for name in suites for case in _of_suite(name, world, collective_names(collectives), routes)]
     if names := dtype_names(dtypes):
         cases = [replace(case, dtype=name) for case in cases for name in names]
     if sizes := parse_counts(counts):
@@ -166,17 +219,27 @@ def suite_cases(
     return usable
 
 
-def _of_suite(suite: str, world: int, collectives: Sequence[str]) -> list[Case]:
+def offered(cases: Iterable[Case], routes: Collection[str]) -> list[Case]:
+    return [case for case in cases if any(map(case.is_offered_by, routes))]
+
+
+def _of_suite(suite: str, world: int, collectives: Sequence[str], routes: Collection[str]) -> list[Case]:
     cases = list(SUITES[suite](world))
+    if set(routes) != {DEFAULT_ROUTE}:
+        cases += offered(
+            [*(like for case in cases for like in siblings(case)), *_for_other_routes(suite, world)], routes
+        )
     if suite != "upstream":  # which keeps the reporter's order
-        order = list(COLLECTIVES)
+        order = list(FORMS)
         cases.sort(key=lambda case: order.index(case.call))
     return [case for name in collectives for case in _of_collective(name, cases)] if collectives else cases
 
 
 def _of_collective(name: str, cases: list[Case]) -> list[Case]:
-    rows = [row for row in _EVERY if name in (row.name, row.id)]
-    if chosen := [case for case in cases if case.row in rows]:
+    if chosen := [case for case in cases if case.is_of(name)]:
         return chosen
+    if name == REDISTRIBUTE:
+        return list(redistributions("float32", 5, 3))
+    rows = [row for row in _EVERY if row.name == name] or [FORMS[name]]
     shapes = dict.fromkeys((case.dtype, case.count) for case in cases)
     return [case for dtype, count in shapes for case in grid(rows, [dtype], [count])]

@@ -50,6 +50,12 @@ class Survey(_Message):
     cold: str | None
     unset: tuple[str, ...]
     timeout: float
+    routes: tuple[str, ...] = ()
+    library: str | None = None
+    cases: tuple[str, ...] = ()
+    world: int = 0
+    """These four are as in an Order."""
+    env: dict[str, str] = {}  # noqa: RUF012  (msgspec copies it)
 
 
 class Open(_Message):

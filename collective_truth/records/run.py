@@ -14,7 +14,7 @@ from collective_truth.oracle.findings import Part
 from collective_truth.plan.model import Plan
 from collective_truth.records.spans import Spans
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,9 @@ class Software(Tagged, tag="software"):
     opened_early: bool = False
     kernel: bool = False
     kernel_distrust: str | None = None
+    stamps_distrust: str | None = None
     library: str | None = None
+    version: str | None = None
     channels: int | None = None
     # Of an upstream script's process.
     mapped: tuple[str, ...] = ()

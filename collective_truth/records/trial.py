@@ -6,11 +6,12 @@ from pathlib import Path
 import msgspec
 from msgspec import field
 
-from collective_truth.plan.model import DEFAULT_ROUTE, Stress
+from collective_truth.plan.model import DEFAULT_MEMORY, DEFAULT_ROUTE, Stress
 from collective_truth.records.run import Fired, Found, Software, Streamed, Tagged, Tally, to_line
 
 STARTING = ("start", "import", "init")
 """The phases before there is a communicator."""
+LOADING = "loading the library"
 PROGRAM = "program "
 """With its number, the phase of a stress program."""
 
@@ -32,7 +33,12 @@ class Order(Tagged, tag=True):
     """Only report the devices and the software."""
     script: str | None = None
     """Run this file, in place of any cases."""
+    routes: tuple[str, ...] = ()
+    """With `probe`: say which of these are lacking, or can make none of the `cases`."""
     route: str = DEFAULT_ROUTE
+    library: str | None = None
+    memory: str = DEFAULT_MEMORY
+    holds_node: bool = False
     rank: int = 0
     members: list[int] = field(default_factory=list)
     """The ranks that share this communicator."""
@@ -100,6 +106,10 @@ class Probed(Tagged, tag=True):
     """For each of those: the same for two ranks exactly when they see the same device, or empty."""
     fingerprint: dict[str, str]
     libraries: list[str]
+    lacking: dict[str, str] = field(default_factory=dict)
+    """Route -> why."""
+    c_library: tuple[str, tuple[int, int, int]] | None = None
+    """The backend and version of what the c route would load."""
 
 
 class Raised(Tagged, tag=True):

@@ -1,12 +1,15 @@
 """The classic functions of torch.distributed, looked up at the time of the call as a user's program would."""
 
 import os
+import re
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import product
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -59,20 +62,22 @@ class TorchRoute(Route):
             options["op"] = _reduce_op(case.op)
         if not blocking:
             options["async_op"] = True
-        if self._is_nccl and (case.dtype, case.op) not in self._taken and self._opens_an_nccl_group(case):
-            self._ask_outside_a_group(case, calls[0], options)
+        if self._is_nccl and self._opens_an_nccl_group(case):
+            self.ask_outside_a_group(case, calls[0])
         return case.row.call(self._functions, calls[0], **options)
 
     def _opens_an_nccl_group(self, case: Case) -> bool:
         grouped = case.row.batched or case.row.pairwise or case.call in ("all_to_all.list", "gather", "scatter")
         return grouped and self._is_nccl and not any(name in self.opening.overrides for name in case.row.functions)
 
-    def _ask_outside_a_group(self, case: Case, call: Call, options: Mapping[str, Any]) -> None:
+    def ask_outside_a_group(self, case: Case, call: Call) -> None:
         """torch looks at the type and op only after ncclGroupStart, and a refusal leaves that group open for good."""
+        if not self._is_nccl or (case.dtype, case.op) in self._taken:
+            return
         shares = torch.empty(call.shape.world, dtype=getattr(torch, case.dtype), device=self._device.torch_device)
         if case.op:
             scatter = getattr(dist, current_name("reduce_scatter_tensor"))
-            scatter(torch.empty_like(shares[:1]), shares, op=options["op"], group=call.communicator)
+            scatter(torch.empty_like(shares[:1]), shares, op=_reduce_op(case.op), group=call.communicator)
         else:
             dist.broadcast(shares, call.ranks[0], group=call.communicator)
         self._taken.add((case.dtype, case.op))
@@ -98,7 +103,11 @@ class TorchRoute(Route):
                 if dist.distributed_c10d._world.pg_coalesce_state.pop(communicator, None) is None:
                     communicator._start_coalescing(self._device.torch_device)
                 communicator._end_coalescing(self._device.torch_device)
-        if (case.row.batched or self._opens_an_nccl_group(case)) and not is_in_step(communicator, self._device):
+        if case.row.batched or self._opens_an_nccl_group(case):
+            self.require_in_step(communicator)
+
+    def require_in_step(self, communicator: Any) -> None:
+        if not is_in_step(communicator, self._device):
             raise RuntimeError("the group no longer works after it refused this call")
 
     def tally(self, tensors: Sequence[Any], communicator: Any) -> None:
@@ -109,6 +118,36 @@ class TorchRoute(Route):
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+
+class RecipeRoute(TorchRoute):
+    """Another way through torch, to the same groups.
+
+    Its calls are made by its file's public functions, which need only torch and plain arguments. A standalone script is
+    given their very source.
+    """
+
+    refusals: ClassVar[tuple[str, ...]] = ()
+    """Patterns for its own ways of saying "not supported"."""
+
+    def __init__(self, opening: Opening) -> None:
+        super().__init__(replace(opening, overrides={}))
+
+    @property
+    def orders_streams(self) -> bool:
+        return False
+
+    @staticmethod
+    @abstractmethod
+    def recipe(case: Case, call: Call, blocking: bool) -> "partial[Any]":
+        """Unless it is `blocking`, it returns something to `wait()` on."""
+
+    def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> Any:
+        return self.recipe(case, calls[0], blocking)()
+
+    def refusal(self, case: Case, error: Exception) -> str | None:
+        own = (found[0] for pattern in self.refusals if (found := re.search(pattern, str(error))))
+        return next(own, None) or super().refusal(case, error)
 
 
 class _Functions:

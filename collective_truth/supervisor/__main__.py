@@ -13,7 +13,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from collective_truth.backends import backend_for
+from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import COPY, join, whole_lines
 from collective_truth.machine.processes import die_with_parent
@@ -24,7 +24,7 @@ from collective_truth.machine.settings import (
     inherited_environment,
     needed_at_start,
 )
-from collective_truth.plan.model import HUNG_EARLIER, short_timeout
+from collective_truth.plan.model import HUNG_EARLIER, PER_NODE, short_timeout
 from collective_truth.plan.privacy import Portable, Secrets
 from collective_truth.records.messages import (
     EXIT_INCOMPLETE,
@@ -144,10 +144,8 @@ class Supervisor(Peers):
 
     def _open(self, message: Open) -> Message:
         self._opened, self._plan, rank = message, message.plan, self._place.rank
-        self._backend = backend_for(self._plan.backend, self._plan.device)
-        single_node = len(message.node_ranks) == self._plan.nproc
-        self._harness = harness_variables(self._backend, rank, single_node, message.shared_device)
-        self._inherited = inherited_environment(self._backend)
+        self._arms = {arm.name: arm for arm in self._plan.arms}
+        self._inherited = inherited_environment(backend_for(self._plan.backend))
         self._folder = self._out or Path(message.folder)
         try:
             join(self._folder, message.header)
@@ -156,7 +154,8 @@ class Supervisor(Peers):
         secrets = Secrets.around(self._plan.arms, LIBRARY_PREFIXES)
         self._files = RankFiles(self._folder, rank, Portable(str(self._scratch)), secrets, message.copied)
         if message.session is not None:
-            self._files.record(Opened(message.header.run, rank, message.session, self._harness))
+            harness = {name: value for arm in self._arms for name, value in self._harness(arm).items()}
+            self._files.record(Opened(message.header.run, rank, message.session, harness))
         return Ready()
 
     def _close(self) -> Message:
@@ -165,8 +164,15 @@ class Supervisor(Peers):
             self._files = None
         return Ready()
 
+    def _backend(self, arm: str) -> Backend:
+        return backend_for(self._arms[arm].backend or self._plan.backend, self._plan.device)
+
+    def _harness(self, arm: str) -> dict[str, str]:
+        machine = (len(self._opened.node_ranks) == self._plan.nproc, self._opened.shared_device)
+        return harness_variables(self._backend(arm), self._place.rank, *machine, self._arms[arm].process)
+
     def _variables(self, arm: str) -> dict[str, str]:
-        return arm_variables(self._backend, self._plan.arm(arm), self._harness)
+        return arm_variables(self._backend(arm), self._arms[arm], self._harness(arm))
 
     def _recipe(self, arm: str) -> Recipe:
         cold = "fork" if self._plan.cold == "fork" else "exec"
@@ -187,9 +193,8 @@ class Supervisor(Peers):
                     send(self._conductor, Going(event.calls, event.seconds))
 
             ending = Watchdog(interpreter, order, self).watch(on_event)
-            logs = {
-                stream: whole_lines(order.log(stream)) for stream in ("output", *self._backend.debug_file_variables)
-            }
+            streams = ("output", *self._backend(message.start.arm).debug_file_variables)
+            logs = {stream: whole_lines(order.log(stream)) for stream in streams}
             early = interpreter.startup_output()
             recorder.skip(from_spans(message.given_up), HUNG_EARLIER)
             recorder.finish(ending, {"startup": early and early.removesuffix("\n") + "\n", **logs})
@@ -201,15 +206,18 @@ class Supervisor(Peers):
 
     def _order(self, message: Run, cases: list[str]) -> Order:
         start, plan = message.start, self._plan
-        arm = plan.arm(start.arm)
+        arm, backend = self._arms[start.arm], self._backend(start.arm)
         order = Order(
             folder=str(self._scratch / start.launch),
-            backend=plan.backend,
+            backend=backend.name,
             device=plan.device,
             imports=plan.imports,
             env=self._variables(arm.name),
             script=str((self._folder / COPY).resolve()) if self._opened.header.script else None,
             route=arm.route,
+            library=arm.library,
+            memory=arm.memory,
+            holds_node=arm.process == PER_NODE,
             rank=self._place.rank,
             members=from_spans(start.members),
             node_ranks=self._opened.node_ranks,
@@ -231,7 +239,7 @@ class Supervisor(Peers):
             short_timeout=short_timeout(arm.case_timeout or plan.timeout),
             hurried=frozenset(from_spans(message.hurried)),
         )
-        order.env |= {name: str(order.log(stream)) for stream, name in self._backend.debug_file_variables.items()}
+        order.env |= {name: str(order.log(stream)) for stream, name in backend.debug_file_variables.items()}
         return order
 
 

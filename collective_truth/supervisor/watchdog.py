@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from collective_truth.machine.processes import Stopwatch, describe_exit
+from collective_truth.plan.cases import COMPILED, parse_case
 from collective_truth.records.trial import STARTING, Begin, Complete, Event, Order, Phase, Raised, read_event
 from collective_truth.supervisor.pool import Interpreter
 
 _POLL_SECONDS = 0.1
+_COMPILING_SECONDS = 300
+"""Every rank builds its own code, with a cold cache."""
 _KEPT_BYTES = 1 << 20
 _GRACE_SECONDS = 0.5
 """Time for every rank to write its stack, or its own error, before any is killed and the others notice."""
@@ -107,6 +110,8 @@ class Watchdog:
         order, position = self._order, self.ending.position
         if self.ending.phase in STARTING or (order.lazy and position == 0):  # a lazy start is part of the first call
             return order.timeout
+        if position is not None and parse_case(order.cases[position]).via == COMPILED:
+            return max(order.case_timeout, _COMPILING_SECONDS)
         return order.short_timeout if position in order.hurried else order.case_timeout
 
     def _wait(self, catch_up: Callable[[], bool]) -> str | None:

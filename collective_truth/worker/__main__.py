@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -61,15 +62,16 @@ def _work(order: Order, events: Events) -> int:
     from collective_truth.backends import backend_for
     from collective_truth.errors import UsageError
     from collective_truth.machine.software import holds_gpu_driver, import_all, probe
-    from collective_truth.worker.trial import run_trial
+    from collective_truth.worker.trial import run_trial, with_routes
 
     opened_early = holds_gpu_driver()
     try:
         backend, preloaded = backend_for(order.backend, order.device), require_loaded(PRELOADS)
-        import_all(backend, order.imports)
+        # A plugin would load a second copy of its library.
+        import_all(replace(backend, imports=()) if order.library else backend, order.imports)
         if not order.probe:
             run_trial(order, backend, events, opened_early, preloaded)
-        events.emit(probe(backend, preloaded))
+        events.emit(with_routes(probe(backend, preloaded), order, backend, events))
         events.emit(Complete())
         return 0
     except Exception as error:

@@ -8,9 +8,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace as replace_field
 
 from collective_truth.memory.buffers import Buffer, Memory, views
-from collective_truth.oracle.blueprint import Blueprint, bytes_needed
+from collective_truth.oracle.blueprint import Blueprint, footprint
 from collective_truth.oracle.comparison import examine
 from collective_truth.oracle.diagnosis import Context
 from collective_truth.oracle.findings import Damage
@@ -18,7 +19,7 @@ from collective_truth.oracle.tiles import Message
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import NO_CALL, Case, members_of
 from collective_truth.plan.collectives import Call
-from collective_truth.plan.dtypes import DTYPES
+from collective_truth.plan.model import DEFAULT_ROUTE, NOT_IN_ROUTE
 from collective_truth.plan.programs import Program, program_for
 from collective_truth.records.trial import Outcome
 from collective_truth.routes import Route
@@ -68,6 +69,7 @@ class Checker:
     trial: str
     """Names the seed, arm and trial, from which all payloads derive."""
     agreement: Agreement
+    route_name: str = DEFAULT_ROUTE
     _groups: dict[str | None, Group] = field(default_factory=dict)
     _refused: set[Case] = field(default_factory=set)
 
@@ -83,13 +85,26 @@ class Checker:
         """For each held rank."""
         if reason := self._obstacle(case):
             return [Outcome("skipped", detail=reason)] * len(self.held)
-        group = self.group(case.group)
+        group, program = self.group(case.group), program_for(None if case.mode == NO_CALL else case.mode)
+        nbytes = footprint(case, len(group.ranks))
+        # Every rank has a pool's memory, whether or not it takes part in the call.
+        if not self._fits(case, program, nbytes, self.group(None) if self.route.pool else group):
+            return [Outcome("skipped", detail="not enough free memory")] * len(self.held)
+        self.borrow(nbytes, program.calls + program.spares)
         outcomes = self._in_group(case, group) if group.held else {}
         return [outcomes.get(each.rank) or Outcome("pass") for each in self.held]
+
+    def borrow(self, nbytes: int, number: int) -> None:
+        """Where the route has a pool, the next allocations come from it."""
+        if pool := self.route.pool:
+            for each, pieces in zip(self.held, pool.pieces(nbytes, number), strict=True):
+                each.memory.lend(pieces)
 
     def _obstacle(self, case: Case) -> str | None:
         if case.mode == NO_CALL:
             return None
+        if not case.is_offered_by(self.route_name):
+            return f"{NOT_IN_ROUTE} such call"
         if case.is_one_sided and replace(case, side="both") in self._refused:
             return "the library refuses this layout, and a refusal on one side would block"
         lacking = case.mode and missing_feature(self.held[0].memory.device, program_for(case.mode).steps)
@@ -97,8 +112,6 @@ class Checker:
 
     def _in_group(self, case: Case, group: Group) -> dict[int, Outcome]:
         ranks = [each.rank for each in group.held]
-        if not self._fits(case, group):
-            return dict.fromkeys(ranks, Outcome("skipped", detail="not enough free memory"))
         try:
             return self._without_call(case, group) if case.mode == NO_CALL else self._rounds(case, group)
         except _Refused as refused:
@@ -114,18 +127,13 @@ class Checker:
             raise LoneRefusal(f"this rank refused the call ({reason}), but had {silence}") from silence
         self.route.recover(case, group.communicator)
 
-    def _fits(self, case: Case, group: Group) -> bool:
-        world = len(group.ranks)
-        if case.count * DTYPES[case.dtype].itemsize * world * 2 < _ALWAYS_FITS:
+    def _fits(self, case: Case, program: Program, nbytes: int, group: Group) -> bool:
+        operands, staged = program.calls + program.spares, max(program.spares, 1)  # a library may stage each call
+        needed = staged * nbytes + (self.route.pool.growth(nbytes, operands) if self.route.pool else operands * nbytes)
+        if needed < _ALWAYS_FITS or not group.held:
             return True
-        program = program_for(None if case.mode == NO_CALL else case.mode)
-        copies = program.calls + program.spares + max(program.spares, 1)  # a library may stage each call in flight
         self.agreement.gather(f"released/{case.id}", "", group.ranks)
-        short = any(
-            (free := each.memory.device.free_bytes()) is not None
-            and free < copies * bytes_needed(case, group.ranks.index(each.rank), world)
-            for each in group.held
-        )
+        short = any((free := each.memory.device.free_bytes()) is not None and free < needed for each in group.held)
         return "short" not in self.agreement.gather(f"fits/{case.id}", "short" if short else "", group.ranks)
 
     def _without_call(self, case: Case, group: Group) -> dict[int, Outcome]:
@@ -136,7 +144,9 @@ class Checker:
             for region in blueprint.regions:
                 region.before = region.after or region.before
             buffer = each.memory.prepare(blueprint.regions, blueprint.size)
-            outcomes[each.rank] = Outcome("wrong" if self._is_wrong(each, blueprint, buffer, group, []) else "pass")
+            outcomes[each.rank] = Outcome(
+                "wrong" if self._is_wrong(each, case, blueprint, buffer, group, []) else "pass"
+            )
         return outcomes
 
     def _rounds(self, case: Case, group: Group) -> dict[int, Outcome]:
@@ -145,7 +155,9 @@ class Checker:
         # Later rounds still run after a finding, to stay in step with the other ranks.
         for start in range(0, first.rounds, program.calls):
             numbers = range(start, start + program.calls)
-            truths = [Truth(self.trial, case, first.world, number) if number else first for number in numbers]
+            truths = [
+                Truth(self.trial, case.in_round(number), first.world, number) if number else first for number in numbers
+            ]
             self._run_program(program, truths, group, outcomes)
         return outcomes
 
@@ -165,7 +177,7 @@ class Checker:
             outcome = outcomes[each.rank]
             for call, of_call in enumerate(blueprints):
                 later = [message for others in blueprints[call + 1 :] for message in others[at].results]
-                if outcome.word == "pass" and self._is_wrong(each, of_call[at], buffers[call][at], group, later):
+                if outcome.word == "pass" and self._is_wrong(each, case, of_call[at], buffers[call][at], group, later):
                     outcome.word = "wrong"
                 each.history.append(results := of_call[at].results)
                 outcome.nbytes += sum([message.nbytes for message in results])
@@ -186,13 +198,15 @@ class Checker:
             raise
 
     def _is_wrong(
-        self, held: HeldRank, blueprint: Blueprint, buffer: Buffer, group: Group, later: list[Message]
+        self, held: HeldRank, case: Case, blueprint: Blueprint, buffer: Buffer, group: Group, later: list[Message]
     ) -> bool:
         differences = buffer.differences()
         if (first := next(differences, None)) is None:
             return False
         context = Context([self.members[rank] for rank in group.ranks], list(chain.from_iterable(held.history)), later)
         if damage := examine(blueprint, chain([first], differences), context):
+            if (call := blueprint.truth.case) != case:
+                damage = replace_field(damage, summary=f"in its group's {call.id}, {damage.summary}")
             held.on_finding(damage)
         return damage is not None
 

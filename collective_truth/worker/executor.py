@@ -1,7 +1,7 @@
 """Carries out a program's steps. It knows neither truth nor any library."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any, NamedTuple
@@ -33,21 +33,36 @@ class Executor:
         self._works: dict[int, Any] = {}
         self._graphs: dict[int, Any] = {}
         self._streams = ExitStack()
+        self._bound: dict[int, Callable[[], Any]] = {}
+        self._made_before: dict[int, Callable[[], Any]] = {}
+        """The blocking calls of the first pass, by operand."""
         self.issued = 0
         """Calls that the route has taken."""
 
     def run(self, steps: Sequence[Step]) -> None:
+        self.run_pass(steps)
+        self.release_graphs()
+
+    def run_pass(self, steps: Sequence[Step]) -> None:
         """Returns once the devices have finished."""
+        for device in self._devices:
+            device.catch_up()
         with self._streams:
             self._follow(steps)
         self._sync()
+        self._route.require_healthy()
+        self._made_before = self._bound
+
+    def release_graphs(self) -> None:
         for graph in self._graphs.values():
             graph.reset()  # NCCL cannot shut down while a graph still refers to it
 
     def _follow(self, steps: Sequence[Step]) -> None:
-        route, operands, pending = self._route, self._operands, iter(steps)
+        route, operands, pending, made_before = self._route, self._operands, iter(steps), self._made_before
         for do, number, other in pending:
             match do:
+                case "issue" if number in made_before:
+                    made_before[number]()
                 case "issue":
                     self.issue(number, True)
                 case "start":
@@ -69,8 +84,10 @@ class Executor:
                 case "delay":
                     for device in self._devices:
                         device.keep_busy()
+                case "together":
+                    self.issue_together([step.operand for step in islice(pending, other)])
                 case "capture":
-                    self._graphs[number], capturing = self._devices[0].new_graph()
+                    self._graphs[number], capturing = self._devices[0].new_graph(*self._devices[1:])
                     with capturing:
                         self._follow(list(islice(pending, other)))
                 case "replay":
@@ -83,10 +100,18 @@ class Executor:
     def issue(self, number: int, blocking: bool) -> None:
         operand = self._operands[number]
         if operand.calls:
-            work = self._route.issue(operand.case, operand.calls, blocking)
+            make = self._route.bind(operand.case, operand.calls, blocking)
+            work = make()
             self.issued += 1
-            if not blocking:
+            if blocking:
+                self._bound[number] = make
+            else:
                 self._works[number] = work
+
+    def issue_together(self, numbers: Sequence[int]) -> None:
+        if group := [(each.case, each.calls) for number in numbers if (each := self._operands[number]).calls]:
+            self._route.issue_together(group)
+            self.issued += len(group)
 
     def _go_to(self, stream: int) -> None:
         marks = [device.mark() for device in self._devices if self.issued and not self._route.orders_streams]

@@ -22,7 +22,7 @@ from collective_truth.plan.stress import MIB, Menu, size_class
 from collective_truth.records.run import Found, InProgram, Streamed
 from collective_truth.records.spans import from_mask, to_spans
 from collective_truth.records.trial import PROGRAM, Event, Phase
-from collective_truth.worker.batch import Arena, Batch
+from collective_truth.worker.batch import Arena, Batch, Layout
 from collective_truth.worker.checker import Checker
 from collective_truth.worker.executor import Executor, Operand
 
@@ -32,6 +32,10 @@ _DETAILED_IN_A_PROGRAM, _DETAILED = 8, 64
 _CALLS_NAMED_BEFORE = 8
 _BARREN_PROGRAMS = 200
 """In a row, with every call refused, after which it ends."""
+_LOOP_SECONDS = 2.0
+"""After which a loop makes no more passes, so that on a slow link other programs get their turn."""
+_PASS_STRIDE = 1031
+"""From a call's number in one pass to its number in the next. It is odd, as a turn's stride is."""
 _KERNEL_THRESHOLD = 4 * MIB
 """Far below a case's, since the kernel is loaded once for many calls."""
 
@@ -70,13 +74,24 @@ class _ProgramExecutor(Executor):
         self._taken.add(key)
         self._pulse()
 
+    def issue_together(self, numbers: Sequence[int]) -> None:
+        super().issue_together([at for at in numbers if (self._operands[at].case.id, True) not in self.refused])
+        self._pulse()
+
 
 class Stream:
-    def __init__(self, checker: Checker, stress: Stress, emitters: Sequence[Callable[[Event], None]]) -> None:
+    def __init__(
+        self,
+        checker: Checker,
+        stress: Stress,
+        emitters: Sequence[Callable[[Event], None]],
+        after_first_pass: Callable[[], object] = str,
+    ) -> None:
         """There is one emitter for each held rank."""
+        self._after_first_pass = after_first_pass
         self._checker, self._stress, self._emitters = checker, stress, emitters
         self._on_host = checker.held[0].memory.device.is_host
-        self._arenas = [Arena(held.memory) for held in checker.held]
+        self._arenas = [Arena(held.memory, checker.route.pool is not None) for held in checker.held]
         self._recent: deque[PlannedCall] = deque(maxlen=_CALLS_NAMED_BEFORE)
         self._random = Random()
         self._controls_due: list[set[bool]] = [set() for _ in emitters]
@@ -94,7 +109,7 @@ class Stream:
         stress, first, started, barren = self._stress, self.records[0], time.monotonic(), 0
         while True:
             before = first.calls
-            wrong = self.check(menu.program(self._checker.trial, first.programs), started)
+            wrong = self.check(menu.program(self._checker.trial, first.programs), started, menu.passes(first.programs))
             barren = 0 if first.calls > before else barren + 1
             reached = ((first.seconds, stress.seconds), (first.calls, stress.calls), (first.programs, stress.programs))
             done = barren == _BARREN_PROGRAMS or any(limit is not None and now >= limit for now, limit in reached)
@@ -136,6 +151,8 @@ class Stream:
                     from collective_truth.memory import producer
 
                     producer.install(device)
+                if self._stress.loops:
+                    memory.can_stamp  # noqa: B018  (it is proved when first asked)
             device.start_load()
             device.synchronize()
 
@@ -146,38 +163,72 @@ class Stream:
             for emit in self._emitters:
                 emit(self._phase)
 
-    def prepare(self, calls: Sequence[PlannedCall], number: int) -> tuple[Schedule, list[Batch], list[Operand]]:
+    def prepare(
+        self, calls: Sequence[PlannedCall], number: int, is_loop: bool
+    ) -> tuple[Schedule, list[Batch], list[Operand]]:
         checker = self._checker
         schedule, stock = Schedule(calls, self._on_host), Stock(f"{checker.trial}/{number}")
-        batches = [
-            Batch(checker, held, arena, stock, calls, list(schedule.spares))
-            for held, arena in zip(checker.held, self._arenas, strict=True)
-        ]
+        layout = Layout(calls, list(schedule.spares), len(checker.world))
+        checker.borrow(layout.size, 1)
+        each = zip(checker.held, self._arenas, strict=True)
+        batches = [Batch(checker, held, arena, stock, calls, layout) for held, arena in each]
         for batch in batches:
-            batch.fill()
+            if is_loop:
+                batch.stamp_on_the_device()
+            batch.fill(_PASS_STRIDE if is_loop else 0)
         return schedule, batches, _operands(calls, schedule, batches)
 
-    def check(self, calls: Sequence[PlannedCall], started: float) -> list[list[Found]]:
-        """One program. Gives each held rank's findings."""
-        checker, number = self._checker, self.records[0].programs
+    def check(self, calls: Sequence[PlannedCall], started: float, passes: int = 1) -> list[list[Found]]:
+        """One program, in at most so many passes. Gives each held rank's findings."""
+        checker, number, began = self._checker, self.records[0].programs, time.monotonic()
         self._phase, self._next_pulse = Phase(f"{PROGRAM}{number}"), 0.0
         self._pulse()
-        schedule, batches, operands = self.prepare(calls, number)
+        for due in self._controls_due if (number - self._stress.first_program) % _CONTROL_EVERY == 0 else ():
+            due.update((True, False))
+        schedule, batches, operands = self.prepare(calls, number, passes > 1)
         checker.route.opening.logged()  # earlier lines are no reason for these calls
         executor = _ProgramExecutor(checker, operands, number, self._pulse)
-        executor.run(schedule.steps)
-        refused = {at for at, c in enumerate(calls) if (c.case, bool(c.replay) or not c.lag) in executor.refused}
+        executor.run_pass(schedule.steps)
+        self._after_first_pass()
+        self._after_first_pass = str
+        refused = {at for at, c in enumerate(calls) if (c.case, _blocks(c)) in executor.refused}
         refused |= {at + 1 for at in refused if at + 1 < len(calls) and is_fed(calls, at + 1)}
-        wrong = [self._judge(held, batch, calls, refused) for held, batch in enumerate(batches)]
         made = [call for at, call in enumerate(calls) if at not in refused] if refused else calls
+        wrong = [self._judge(held, batch, calls, refused) for held, batch in enumerate(batches)]
+        self._recent.extend(made[-_CALLS_NAMED_BEFORE:])
+        for due in self._controls_due if passes > 1 else ():
+            due.add(True)  # for the second pass, of which the host reads only what the kernel doubts
+        done = 1
+        while done < passes:
+            # The ranks confer only after 1, 2, 4... passes.
+            if done.bit_count() == 1 and not self._all_say(
+                not any(wrong) and self._may_go_on(began, started, done * len(made))
+            ):
+                break
+            done += 1
+            for batch in batches:
+                batch.fill(done * _PASS_STRIDE)
+            executor.run_pass(schedule.again)
+            self._pulse()
+            for held, batch in enumerate(batches):
+                wrong[held] += self._judge(held, batch, calls, refused, len(wrong[held]))
+        executor.release_graphs()
         for record, batch in zip(self.records, batches, strict=True):
-            _count(record, made, batch, refused)
+            _count(record, made, batch, refused, done)
             record.deepest = max(record.deepest, schedule.deepest)
             record.programs, record.seconds = number + 1, round(time.monotonic() - started, 3)
-        self._recent.extend(made[-_CALLS_NAMED_BEFORE:])
         return wrong
 
-    def _judge(self, held: int, batch: Batch, calls: Sequence[PlannedCall], refused: set[int]) -> list[Found]:
+    def _may_go_on(self, began: float, started: float, calls: int) -> bool:
+        """With a loop that has made so many calls."""
+        now, stress = time.monotonic(), self._stress
+        in_time = now - began < _LOOP_SECONDS and now - started < (stress.seconds or math.inf)
+        return in_time and self.records[0].calls + calls < (stress.calls or math.inf)
+
+    def _judge(
+        self, held: int, batch: Batch, calls: Sequence[PlannedCall], refused: set[int], known: int = 0
+    ) -> list[Found]:
+        """`known` is how many findings the program already has."""
         record = self.records[held]
         found: list[Found] = []
         controls = self._plant(held, batch, refused)
@@ -193,7 +244,7 @@ class Stream:
             if damage is None:
                 continue
             record.wrong += 1
-            if len(found) < _DETAILED_IN_A_PROGRAM and self._detailed[held] < _DETAILED:
+            if known + len(found) < _DETAILED_IN_A_PROGRAM and self._detailed[held] < _DETAILED:
                 self._detailed[held] += 1
                 made = (call for earlier, call in enumerate(calls[:at]) if earlier not in refused)
                 before = tuple(map(describe, [*self._recent, *made][-_CALLS_NAMED_BEFORE:]))
@@ -204,13 +255,11 @@ class Stream:
     def _plant(self, held: int, batch: Batch, refused: set[int]) -> dict[int, _Control]:
         """Flips a bit in the finished memory of a small call and of another, which are judged differently."""
         record, due, random, controls = self.records[held], self._controls_due[held], self._random, {}
-        if (record.programs - self._stress.first_program) % _CONTROL_EVERY == 0:
-            due.update((True, False))
         for small in list(due):
-            if not (calls := [at for at in batch.shapes if (at in batch.stamped) == small and at not in refused]):
+            if not (calls := [at for at in (batch.stamped if small else batch.unstamped) if at not in refused]):
                 continue
             blueprint = batch.blueprint(at := random.choice(calls))
-            lenient = blueprint.truth.case.op and blueprint.truth.reduction(ALL).leniency
+            lenient = blueprint.truth.case.row.reduces and blueprint.truth.reduction(ALL).leniency
             regions = [
                 r for r in blueprint.regions if r.after and r.after.nbytes and not (lenient and r.role == "output")
             ]
@@ -250,18 +299,24 @@ def _operands(calls: Sequence[PlannedCall], schedule: Schedule, batches: Sequenc
     return operands
 
 
-def _count(record: Streamed, made: Sequence[PlannedCall], batch: Batch, refused: set[int]) -> None:
-    record.calls += len(made)
-    record.refused += len(refused)
+def _blocks(call: PlannedCall) -> bool:
+    return bool(call.replay or call.captured or call.together) or not call.lag
+
+
+def _count(record: Streamed, made: Sequence[PlannedCall], batch: Batch, refused: set[int], passes: int) -> None:
+    record.calls += passes * len(made)
+    record.refused += passes * len(refused)
     covered, can_be_early = Counter(record.covered), batch.held.memory.device.can_produce_early
     for text, calls in Counter([call.case for call in made]).items():
         case = parse_case(text)
         record.largest = max(record.largest, case.count)
-        record.bytes += calls * batch.output_bytes(text)
-        covered.update(dict.fromkeys(_axes(case), calls))
+        record.bytes += passes * calls * batch.output_bytes(text)
+        covered.update(dict.fromkeys(_axes(case), passes * calls))
     for manner, calls in count_manners(made).items():
         if manner != "early producer" or can_be_early:
-            covered[f"manner:{manner}"] += calls
+            covered[f"manner:{manner}"] += passes * calls
+    if passes > 1:
+        covered["manner:in a loop"] += passes * len(made)
     record.covered = dict(covered)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,10 +22,11 @@ from collective_truth.oracle.findings import KINDS
 from collective_truth.oracle.tiles import BLOCK, key_of
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import CALLED_BY
-from collective_truth.plan.model import DEFAULT_ROUTE
+from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, DEFAULT_ROUTE
 from collective_truth.records.run import Found, Software, Tally
-from collective_truth.records.trial import Begin, Complete, Event, Events, Order, Phase
+from collective_truth.records.trial import LOADING, Begin, Complete, Event, Events, Order, Phase, Probed
 from collective_truth.routes import Opening, route_for
+from collective_truth.routes.c import library_for
 from collective_truth.routes.torch import PATIENCE
 from collective_truth.worker.agreement import Agreement
 from collective_truth.worker.checker import Checker, HeldRank
@@ -39,7 +41,7 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
     os.environ.update(RANK=str(me), WORLD_SIZE=str(world), LOCAL_RANK=str(order.local_rank))
     store, held, all_events, trial = _store(order.store), [me], [events], None
     processes = Agreement(dist.PrefixStore("processes", store), [me], math.inf)
-    if route_for(order.route).holds_node:
+    if order.holds_node or route_for(order.route).holds_node:
         # The node's first rank does everything, and writes the others' events. Their processes only wait.
         held = [at for at, rank in enumerate(order.members) if rank in order.node_ranks]
         all_events = list(map(Events, processes.gather("events", str(order.events), held)))
@@ -54,6 +56,22 @@ def run_trial(order: Order, backend: Backend, events: Events, opened_early: bool
         trial.checker.route.close()
     events.emit(Complete())
     os._exit(0)
+
+
+def with_routes(found: Probed, order: Order, backend: Backend, events: Events) -> Probed:
+    """Adds what a survey was asked about routes."""
+    backend, cases = replace(backend, device=found.device), list(map(parse_case, order.cases))
+    for name in order.routes:
+        route = route_for(name)
+        if lacking := None if order.library else route.lacking(backend, order.run_size):
+            found.lacking[name] = lacking
+        elif cases and not any(case.is_offered_by(name) and not route.cannot_make(case) for case in cases):
+            found.lacking[name] = "it can make none of these cases"
+        elif name == C_ROUTE:
+            events.emit(Phase(LOADING))
+            library = library_for(order.library, backend)
+            found.c_library = library.backend, library.version
+    return found
 
 
 def _store(address: str) -> dist.Store:
@@ -76,9 +94,9 @@ class _Trial:
         """A mask of the order's cases."""
         places = [order.local_rank + order.members[rank] - order.rank for rank in ranks]
         devices = [Device.select(str(order.device), at, order.reverse_devices, order.sharers) for at in places]
-        logged = _LogTail([order.log(stream) for stream in backend.debug_file_variables]).new_text
-        world = len(order.members)
-        route = route_for(order.route)(Opening(backend, store, world, ranks, devices, order.lazy, OVERRIDES, logged))
+        self._logs = _LogTail([order.log(stream) for stream in backend.debug_file_variables])
+        world, options = len(order.members), (order.lazy, OVERRIDES, self._logs.new_text, order.library, order.memory)
+        route = route_for(order.route)(Opening(backend, store, world, ranks, devices, *options))
         each = list(zip(ranks, devices, events, strict=True))
         self.checker = Checker(
             route=with_faults(route, [Injector.for_order(order, order.members[r], d, e) for r, d, e in each]),
@@ -87,6 +105,7 @@ class _Trial:
             members=order.members,
             trial=order.key,
             agreement=Agreement(store, ranks, patience=order.case_timeout / 2),
+            route_name=order.route,
         )
 
     def _tell_all(self, event: Event) -> None:
@@ -107,10 +126,13 @@ class _Trial:
         order = self._order
         if not order.stress:
             return
-        stream = Stream(self.checker, order.stress, [events.emit for events in self._events])
+        # The lines that show which path a call took are too many to keep for more than one program.
+        after_first_pass = str if order.memory == DEFAULT_MEMORY else self._logs.discard_the_rest
+        stream = Stream(self.checker, order.stress, [events.emit for events in self._events], after_first_pass)
         cases = order.cases + order.known
         checked = (1 << len(cases)) - 1 - self._unchecked
-        stream.run(cases, checked, {call for name in OVERRIDES for call in CALLED_BY[name]}, any(self._failures))
+        favoured = {call for name in OVERRIDES for call in CALLED_BY[name] if order.route == DEFAULT_ROUTE}
+        stream.run(cases, checked, favoured, any(self._failures))
         for at, record in enumerate(stream.records):
             self._failures[at] += record.wrong
             self._checked.update(key.removeprefix("call:") for key in record.covered if key.startswith("call:"))
@@ -130,17 +152,20 @@ class _Trial:
         names = {name: f"{f.__module__}.{getattr(f, '__name__', 'object')}" for name, f in sorted(OVERRIDES.items())}
         by_torch = self._checked if self._order.route == DEFAULT_ROUTE else set()
         called = {name: function for name, function in names.items() if by_torch.intersection(CALLED_BY[name])}
-        observed = self.checker.route.observed()
+        route, loaded = self.checker.route, sorted({*preloaded, *loaded_libraries(self._backend.libraries)})
+        observed = route.observed()
         return Software(
             device=str(memory.device.torch_device),
-            libraries=dict.fromkeys(sorted({*preloaded, *loaded_libraries(self._backend.libraries)})),
+            libraries=dict.fromkeys(route.files(loaded)),
             overrides=called,
             idle_overrides={name: function for name, function in names.items() if name not in called},
             flaggems=flaggems_state(),
             opened_early=opened_early,
             kernel=memory.kernel_used,
             kernel_distrust=memory.kernel_distrust,
+            stamps_distrust=memory.stamps_distrust,
             library=observed.library,
+            version=observed.version,
             channels=observed.channels,
         )
 
@@ -182,6 +207,15 @@ class _LogTail:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
         self._files: dict[Path, BinaryIO] = {}
+
+    def discard_the_rest(self) -> None:
+        """A library reads its debug settings only once, so its open file is pointed elsewhere."""
+        paths = set(map(os.path.realpath, self._paths))
+        ours = {file.fileno() for file in self._files.values()}
+        with open(os.devnull, "wb") as nowhere:
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - ours:
+                if os.path.realpath(f"/proc/self/fd/{descriptor}") in paths:
+                    os.dup2(nowhere.fileno(), descriptor)
 
     def new_text(self) -> str:
         """Asked before every call, so the files stay open."""

@@ -5,7 +5,7 @@ from itertools import combinations, product
 
 import pytest
 
-from collective_truth.oracle.blueprint import bytes_needed, shape_of
+from collective_truth.oracle.blueprint import footprint
 from collective_truth.plan.collectives import COLLECTIVES
 from collective_truth.plan.dtypes import DTYPES
 from collective_truth.plan.programs import MODES
@@ -24,7 +24,7 @@ def dtype_class(name):
 
 def size_class(case, world):
     """By the most that the first rank sends or receives."""
-    shape = shape_of(case, 0, len(case.members(world)))
+    shape = case.shape(0, len(case.members(world)))
     elements = max(sum(piece.elements for piece in flow(shape)) for flow in (case.row.sends, case.row.receives))
     return bisect_left(SIZE_BOUNDS, elements * DTYPES[case.dtype].itemsize)
 
@@ -56,4 +56,4 @@ def test_the_main_collectives_meet_every_size_and_mode_in_both_16_bit_types(case
 
 
 def test_a_ranks_memory_does_not_grow_with_the_world(cases, world):
-    assert max(bytes_needed(case, 0, len(case.members(world))) for case in cases) < 129 * MIB
+    assert max(footprint(case, len(case.members(world))) for case in cases) < 129 * MIB

@@ -1,0 +1,58 @@
+"""Routes, libraries and kinds of memory multiply the arms."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import PurePath
+
+from collective_truth.errors import UsageError, require_known
+from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, MEMORY_KINDS, PER_NODE, PROCESSES, Arm
+
+
+def library_path(text: str) -> str:
+    """Absolute, so that the loader never looks for it elsewhere."""
+    path = os.path.abspath(os.path.expanduser(text))
+    if not os.path.isfile(path):
+        raise UsageError(f"the library {text} is {'a folder, not a file' if os.path.isdir(path) else 'missing'}")
+    return path
+
+
+def library_names(paths: Sequence[str]) -> dict[str, str]:
+    """The least of each path's end that tells them apart."""
+    parts = {path: PurePath(path).parts for path in paths}
+    for depth in range(1, max(map(len, parts.values()), default=0)):
+        names = {path: "/".join(own[-depth:]) for path, own in parts.items()}
+        if len(set(names.values())) == len(names):
+            return names
+    return {path: path for path in paths}
+
+
+def needs_c_route(library: str | None, memory: str, process: str | None) -> bool:
+    return bool(library) or memory != DEFAULT_MEMORY or process == PER_NODE
+
+
+def multiplied(
+    arms: Sequence[Arm], routes: Sequence[str], libraries: Sequence[str], memories: Sequence[str], process: str | None
+) -> list[Arm]:
+    """Libraries, memory and processes are the c route's, so they imply it, and leave other routes' arms alone."""
+    libraries, memories = list(dict.fromkeys(libraries)), list(dict.fromkeys(memories))
+    for memory in memories:
+        require_known("memory", memory, MEMORY_KINDS)
+    if process:
+        require_known("process", process, PROCESSES)
+    implied = libraries or any(needs_c_route(None, memory, process) for memory in memories or [DEFAULT_MEMORY])
+    routes, names = list(dict.fromkeys([*routes, *([C_ROUTE] if implied else [])])), library_names(libraries)
+    result = []
+    for arm in arms:
+        for route in routes or [arm.route]:
+            name = f"{arm.name}/{route}" if len(routes) > 1 else arm.name
+            if route != C_ROUTE:
+                result.append(replace(arm, name=name, route=route, library=None, memory=DEFAULT_MEMORY, process=None))
+                continue
+            files: Sequence[str | None] = libraries or (arm.library,)
+            for library, memory in product(files, memories or [arm.memory]):
+                words = [name, *([names[str(library)]] if libraries[1:] else []), *([memory] if memories[1:] else [])]
+                own = replace(arm, name="/".join(words), route=route, init="eager")
+                result.append(replace(own, library=library, memory=memory, process=process or arm.process))
+    return result
