@@ -22,7 +22,7 @@ from collective_truth.memory.buffers import Memory
 from collective_truth.memory.device import Device
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import C_ROUTE, PER_NODE, PlannedCall, Stress
-from collective_truth.plan.stress import LOOP_EVERY, menu_cases
+from collective_truth.plan.stress import LOOP_EVERY, loop_passes, menu_cases
 from collective_truth.preflight import Live
 from collective_truth.records.run import Found
 from collective_truth.routes import Opening
@@ -46,7 +46,7 @@ class _Workload(NamedTuple):
 _THROUGH_TORCH = {"small": _Workload(_SMALL), "large": _Workload(_LARGE), "mix": _Workload(None)}
 _THROUGH_C = {
     **{"small": _Workload(_SMALL, 1), "graph": _Workload(_SMALL, 1, captured=True)},
-    **{"large": _Workload(_LARGE), "mix": _Workload(None, LOOP_EVERY)},
+    **{"large": _Workload(_LARGE, 1), "mix": _Workload(None, LOOP_EVERY)},
 }
 
 
@@ -59,6 +59,7 @@ class _Remembering(Stream):
         if self.workload.counts:
             alone = {c: PlannedCall(c.case, lag=c.lag, captured=self.workload.captured) for c in set(calls)}
             calls = list(map(alone.__getitem__, calls))
+            passes = loop_passes(calls) if passes > 1 else 1
         before, wrong = self.records[0].calls + self.records[0].refused, super().check(calls, started, passes)
         self.programs.append((calls, (self.records[0].calls + self.records[0].refused - before) // len(calls)))
         return wrong

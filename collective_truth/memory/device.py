@@ -136,7 +136,17 @@ class Device:
         return getattr(self.stream, f"{self.torch_device.type}_stream") if self.has_streams else None
 
     def in_its_stream(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._own is None else self.module.stream(self.stream)
+        return nullcontext() if self._own is None else self._in_own_stream()
+
+    @contextmanager
+    def _in_own_stream(self) -> Iterator[None]:
+        """torch's own context takes longer than a small call does."""
+        before = self.module.current_stream(self.torch_device.index)
+        self.module.set_stream(self.stream)
+        try:
+            yield
+        finally:
+            self.module.set_stream(before)
 
     def catch_up(self) -> None:
         """Memory is filled in torch's current stream."""

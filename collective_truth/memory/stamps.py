@@ -1,4 +1,4 @@
-"""The kernel that fills and checks thousands of small regions in one launch. It knows bytes only.
+"""The kernel that fills and checks thousands of short stretches in one launch. It knows bytes only.
 
 It must first count planted damage exactly. After that it only says where the host is to look.
 """
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from collective_truth.memory.device import Device
+from collective_truth.memory.transfer import host_view
 from collective_truth.oracle.stock import Stamps
 from collective_truth.oracle.tiles import BLOCK, Array, noise
 
@@ -55,6 +56,8 @@ class Stamper:
         self._device, self._rows = device, {True: stamps.before, False: stamps.after}
         # Wrapped, so that AMD's Triton has one variant for every size.
         self._memory = triton.reinterpret(memory, tl.uint8)
+        self._bytes, self._host_tiles = memory, stamps.tiles
+        self._sizes = {filled: rows[:, 1].astype(np.int32) for filled, rows in self._rows.items()}
         self._tiles = self._upload(stamps.tiles)
         self._tables = {filled: self._upload(rows.tobytes()).view(torch.int64) for filled, rows in self._rows.items()}
         self._matched = device.allocate(4 * max(map(len, self._rows.values()))).view(torch.int32)
@@ -74,19 +77,26 @@ class Stamper:
 
     def missing(self, first: int, filled: bool) -> Array:
         """For each row, the bytes that are not as they must be: after the calls, or if `filled` before them."""
-        rows, nonce = self._rows[filled], _RANDOM.getrandbits(30)
+        sizes, nonce = self._sizes[filled], _RANDOM.getrandbits(30)
         self._launch(filled, first, nonce, check=True)
-        return rows[:, 1] + nonce - self._counts.copy_(self._matched).numpy()[: len(rows)]
+        return sizes + nonce - self._counts.copy_(self._matched).numpy()[: len(sizes)]
 
     def doubted(self, first: int, filled: bool) -> set[int]:
         """Calls."""
-        return set(self._rows[filled][self.missing(first, filled) != 0, 4].tolist())
+        return set(self._rows[filled][np.flatnonzero(self.missing(first, filled)), 4].tolist())
+
+    def spot_check(self, first: int, filled: bool) -> set[int]:
+        """The host reads one row. Gives its call, if it is wrong."""
+        rows = self._rows[filled]
+        offset, nbytes, source, step, call = rows[_RANDOM.randrange(len(rows))].tolist()
+        got = host_view(self._bytes[offset : offset + nbytes].cpu())
+        return set() if self._host_tiles.startswith(got, source + (call + first) * step % BLOCK) else {call}
 
 
 def failure_in_proof(device: Device) -> str | None:
     """The host compares the whole of a fill, then flips bits in it, and knows what every row's count must be."""
     tiles, first = noise("stamps", 3 * BLOCK).view(np.uint8), 2**31 + 12_345
-    sizes = np.array([0, 1, 255, _STEP - 1, _STEP, _STEP + 1, BLOCK - 1, *[BLOCK] * 8])
+    sizes = np.array([0, 1, 255, _STEP - 1, _STEP, _STEP + 1, BLOCK - 1, *[BLOCK] * 5])
     calls = np.arange(len(sizes))
     rows = np.stack([np.cumsum(sizes + 3) - sizes, sizes, calls * 101, calls * 1237, calls], axis=1)
     right = np.full(int(sizes.sum()) + 4 * len(sizes), 0xA5, np.uint8)

@@ -117,13 +117,18 @@ class Stencil:
                 elif isinstance(region.after, _Turned):
                     tile, turn = truth.stock.poison(region.after.stock, truth.elements), region.after.turn
                 else:
-                    tile, turn = message.tile, 0
-                stop, moves = region.offset + message.nbytes, region.role != "guard"
-                stretches.append(_Stretch(region.offset, stop, tile, memoryview(tile), turn, moves))
+                    tile, turn = message.tile * (1 + message.repeats), 0
+                view, moves, end = memoryview(tile), region.role != "guard", region.offset + message.nbytes
+                for block, rotation in enumerate(message.rotations.tolist() if message.repeats else [0]):
+                    start = region.offset + block * BLOCK
+                    stretches.append(
+                        _Stretch(start, min(start + BLOCK, end), tile, view, (turn + rotation) % BLOCK, moves)
+                    )
 
     @staticmethod
-    def suits(case: Case) -> bool:
-        return not case.placed and case.elements * DTYPES[case.dtype].itemsize <= BLOCK
+    def suits(case: Case, is_loop: bool) -> bool:
+        """Outside a loop, a larger call is better filled on its own."""
+        return not case.placed and (is_loop or case.elements * DTYPES[case.dtype].itemsize <= BLOCK)
 
     def fill(self, memory: memoryview, base: int, number: int) -> None:
         further = number * self._step % BLOCK

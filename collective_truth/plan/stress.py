@@ -21,7 +21,7 @@ from collective_truth.plan.suites import grid, offered, redistributions, sibling
 
 KIB, MIB = 1 << 10, 1 << 20
 
-LOOP_EVERY, LOOP_PASSES, _LOOP_LENGTH = 12, 64, 1024
+LOOP_EVERY, _LOOP_LENGTH, _LOOP_CALLS, _MOST_PASSES = 24, 1024, 1 << 17, 512
 """A loop's calls are drawn and laid out once for all its passes. Checking then keeps up with the fastest library."""
 
 _CALL_WEIGHTS = {
@@ -94,6 +94,10 @@ def size_class(nbytes: int) -> str:
     return next((name for name, (_, high) in _BYTES.items() if nbytes <= high), "large") if nbytes else "empty"
 
 
+def loop_passes(calls: Sequence[PlannedCall]) -> int:
+    return _MOST_PASSES if calls[0].captured else min(_MOST_PASSES, _LOOP_CALLS // len(calls))
+
+
 def _weight(case: Case) -> int:
     return _DTYPE_WEIGHTS.get(case.dtype, 1) * _OP_WEIGHTS.get(case.op, 1)
 
@@ -126,10 +130,12 @@ class Menu:
         self.kind_weights = {call: list(map(_weight, kinds)) for call, kinds in self.kinds.items()}
         self._by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
 
-    def passes(self, number: int) -> int:
+    def _is_loop(self, number: int) -> bool:
+        return bool(self.stress.loops and not self.stress.script) and (number + 1) % self.stress.loops == 0
+
+    def passes(self, number: int, calls: Sequence[PlannedCall]) -> int:
         """The most that program makes."""
-        loops = 0 if self.stress.script else self.stress.loops
-        return LOOP_PASSES if loops and (number + 1) % loops == 0 else 1
+        return loop_passes(calls) if self._is_loop(number) else 1
 
     def program(self, trial: str, number: int) -> Sequence[PlannedCall]:
         """`trial` names the seed, arm and trial."""
@@ -137,7 +143,7 @@ class Menu:
             return self.stress.script
         # So that even a short run meets them all.
         lead = [] if self.stress.brief else self._by_weight[number : number + 1]
-        return _Draw(self, Random(f"{trial}/{number}"), lead, self.passes(number) > 1).program()
+        return _Draw(self, Random(f"{trial}/{number}"), lead, self._is_loop(number)).program()
 
 
 class _Draw:
@@ -154,7 +160,7 @@ class _Draw:
         self._groups = not self._streams and self._chance(0.2)
         self._is_loop = is_loop
         if is_loop:
-            self._length, self._room, self._sizes, self._groups = _LOOP_LENGTH, 128 * MIB, ("small",), False
+            self._length, self._room, self._groups = _LOOP_LENGTH, 192 * MIB, False
 
     def _chance(self, share: float) -> bool:
         return self._random.random() < share

@@ -40,7 +40,7 @@ class CoalescedRoute(RecipeRoute):
 
     @classmethod
     def cannot_make(cls, case: Case) -> str | None:
-        return None if case.call in _CALLS else case.call
+        return None if case.call in _CALLS else "such call"
 
     @staticmethod
     def recipe(case: Case, call: Call, blocking: bool) -> "partial[Any]":

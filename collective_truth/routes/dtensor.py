@@ -69,7 +69,7 @@ class DTensorRoute(RecipeRoute):
     @classmethod
     def cannot_make(cls, case: Case) -> str | None:
         if not case.placed and case.call not in _AS_PLACEMENTS:
-            return case.call
+            return "such call"
         if case.op not in (None, "sum", "avg", "min", "max", "product"):
             return f"partial {case.op}"
         unusual = case.layout or case.in_place or case.group or case.mode == "graph" or not case.count

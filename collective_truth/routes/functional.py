@@ -63,7 +63,7 @@ class FunctionalRoute(RecipeRoute):
     @classmethod
     def cannot_make(cls, case: Case) -> str | None:
         if case.call not in _CALLS:
-            return case.call
+            return "such call"
         return "pre-multiplied sum" if case.op == "premul_sum" else "calls in place" if case.in_place else None
 
     @staticmethod

@@ -1,13 +1,12 @@
 """One rank's memory for one stress program: filled before its first call, and judged after its last.
 
 Small calls lie side by side, are stamped from a stencil, and travel to a device in one copy. Only a call that does not
-match is given a blueprint of its own, and examined as any case would be. In a loop a kernel does the stamping,
-and the host reads all of the first pass, a sample of each later one, and whatever the kernel doubts.
+match is given a blueprint of its own, and examined as any case would be. In a loop all calls are stamped, by a
+kernel, and the host reads all of the first pass, a sample of each later one, and whatever the kernel doubts.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
-from random import Random
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -29,7 +28,6 @@ from collective_truth.worker.checker import Checker, Group, HeldRank
 if TYPE_CHECKING:
     from collective_truth.memory.stamps import Stamper
 
-_RANDOM = Random()
 _MOST_READ_SINGLY = 16
 _NEIGHBOURS = 4
 """Calls on either side, and earlier ones of the same case, whose bytes are looked for in a wrong output."""
@@ -42,10 +40,10 @@ Key = int | tuple[int, int]
 class Layout:
     """Where each call and reused buffer lies. It is the same on every rank, as symmetric memory needs."""
 
-    def __init__(self, calls: Sequence[PlannedCall], spares: Sequence[Spare], world: int) -> None:
+    def __init__(self, calls: Sequence[PlannedCall], spares: Sequence[Spare], world: int, is_loop: bool) -> None:
         self.cases = {text: parse_case(text) for text in dict.fromkeys(call.case for call in calls)}
         sizes = {text: footprint(case, len(members_of(case.group, world))) for text, case in self.cases.items()}
-        suited = {text for text, case in self.cases.items() if Stencil.suits(case)}
+        self.suited = suited = {text for text, case in self.cases.items() if Stencil.suits(case, is_loop)}
         self.small_calls = [at for at, c in enumerate(calls) if c.case in suited and not (c.fed and is_fed(calls, at))]
         self.bases: dict[Key, int] = {}
         self.small = self._add(0, {at: sizes[calls[at].case] for at in self.small_calls})
@@ -113,7 +111,7 @@ class Batch:
         self, checker: Checker, held: HeldRank, arena: Arena, stock: Stock, calls: Sequence[PlannedCall], layout: Layout
     ) -> None:
         self._checker, self.held, self._arena, self._stock, self._calls = checker, held, arena, stock, calls
-        self._by_case = {text: self._shape_of(case) for text, case in layout.cases.items()}
+        self._by_case = {text: self._shape_of(case, text in layout.suited) for text, case in layout.cases.items()}
         self.shapes = {at: shape for at, call in enumerate(calls) if (shape := self._by_case[call.case])}
         """Of the calls in which this rank takes part."""
         self.stamped = {at: s.stencil for at in layout.small_calls if (s := self.shapes.get(at)) and s.stencil}
@@ -134,12 +132,12 @@ class Batch:
 
             self._stamper = Stamper(memory.device, self._arena.tensor, Stamps.of(self.stamped, self._bases))
 
-    def _shape_of(self, case: Case) -> _Shape | None:
+    def _shape_of(self, case: Case, is_stamped: bool) -> _Shape | None:
         group = self._checker.group(case.group)
         if self.held.rank not in group.ranks:
             return None
         blueprint = Blueprint(CallTruth(self._stock, case, len(group.ranks), 0), group.ranks.index(self.held.rank))
-        stencil = Stencil(blueprint) if Stencil.suits(case) else None
+        stencil = Stencil(blueprint) if is_stamped else None
         return _Shape(case, group, blueprint, stencil, -(-blueprint.size // GUARD) * GUARD)
 
     def call_in(self, key: Key, case: str) -> Call | None:
@@ -206,8 +204,8 @@ class Batch:
     def _mismatched(self, filled: bool) -> set[int]:
         if not self._stamper:
             return self._read(self.stamped, filled)
-        doubted, sampled = self._stamper.doubted(self._firsts[-1], filled), _RANDOM.randrange(len(self._calls))
-        read = self.stamped.keys() & {sampled, *doubted} if len(self._firsts) > 1 else self.stamped
+        doubted = self._stamper.doubted(self._firsts[-1], filled)
+        read = doubted | self._stamper.spot_check(self._firsts[-1], filled) if self._firsts[1:] else self.stamped
         if (found := self._read(read, filled)) != doubted:
             self._distrust_stamps("it disagreed with the host")
             return found | self._read(self.stamped.keys() - found, filled)

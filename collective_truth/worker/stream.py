@@ -32,7 +32,7 @@ _DETAILED_IN_A_PROGRAM, _DETAILED = 8, 64
 _CALLS_NAMED_BEFORE = 8
 _BARREN_PROGRAMS = 200
 """In a row, with every call refused, after which it ends."""
-_LOOP_SECONDS = 2.0
+_LOOP_SECONDS = 3.0
 """After which a loop makes no more passes, so that on a slow link other programs get their turn."""
 _PASS_STRIDE = 1031
 """From a call's number in one pass to its number in the next. It is odd, as a turn's stride is."""
@@ -109,7 +109,8 @@ class Stream:
         stress, first, started, barren = self._stress, self.records[0], time.monotonic(), 0
         while True:
             before = first.calls
-            wrong = self.check(menu.program(self._checker.trial, first.programs), started, menu.passes(first.programs))
+            calls = menu.program(self._checker.trial, first.programs)
+            wrong = self.check(calls, started, menu.passes(first.programs, calls))
             barren = 0 if first.calls > before else barren + 1
             reached = ((first.seconds, stress.seconds), (first.calls, stress.calls), (first.programs, stress.programs))
             done = barren == _BARREN_PROGRAMS or any(limit is not None and now >= limit for now, limit in reached)
@@ -168,7 +169,7 @@ class Stream:
     ) -> tuple[Schedule, list[Batch], list[Operand]]:
         checker = self._checker
         schedule, stock = Schedule(calls, self._on_host), Stock(f"{checker.trial}/{number}")
-        layout = Layout(calls, list(schedule.spares), len(checker.world))
+        layout = Layout(calls, list(schedule.spares), len(checker.world), is_loop)
         checker.borrow(layout.size, 1)
         each = zip(checker.held, self._arenas, strict=True)
         batches = [Batch(checker, held, arena, stock, calls, layout) for held, arena in each]
@@ -222,6 +223,8 @@ class Stream:
     def _may_go_on(self, began: float, started: float, calls: int) -> bool:
         """With a loop that has made so many calls."""
         now, stress = time.monotonic(), self._stress
+        if stress.programs:  # a replay, which must get as far as its run did
+            return True
         in_time = now - began < _LOOP_SECONDS and now - started < (stress.seconds or math.inf)
         return in_time and self.records[0].calls + calls < (stress.calls or math.inf)
 
