@@ -89,6 +89,6 @@ class Routing:
             raise UsageError(f"the ranks of arm {arm.name} cannot be in one process: {obstacle}")
         process = arm.process or (PER_NODE if sharers > 1 and not obstacle else PER_RANK)
         # Processes that share a GPU take turns on it, and are too slow for a loop to get round.
-        if arm.stress and arm.is_for_stress and not arm.stress.loops and (sharers == 1 or process == PER_NODE):
+        if arm.stress and arm.is_for_stress and not arm.backend and (sharers == 1 or process == PER_NODE):
             arm = replace(arm, stress=replace(arm.stress, loops=LOOP_EVERY))
         return replace(arm, backend=backend, process=process, init="eager")

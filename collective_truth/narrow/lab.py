@@ -76,6 +76,11 @@ class Lab:
     seconds: float | None = None
     """For which one trial may repeat a program."""
 
+    def through(self, arm: Arm) -> "Lab":
+        """The same, by that arm's route and library."""
+        way = {name: getattr(arm, name) for name in ("route", "library", "backend", "memory", "process")}
+        return replace(self, arm=replace(self.arm, **way), trials_run=0)
+
     def failures(self, setup: Setup, trials: int, stack: Stack | None = None) -> tuple[int, int]:
         """How many of `trials` cold starts failed in the same way, and how many passed."""
         if time.monotonic() > self.deadline:

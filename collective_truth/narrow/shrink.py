@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from collective_truth.analysis.blame import Comparison, Tally, Way
 from collective_truth.analysis.result import Result, Trial
 from collective_truth.analysis.summaries import size_of
 from collective_truth.conductor.choice import choose_stack
 from collective_truth.errors import UsageError
 from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
 from collective_truth.plan.cases import NO_CALL, PLAIN_GATHER, Case, parse_case
-from collective_truth.plan.model import Plan, PlannedCall
+from collective_truth.plan.model import C_ROUTE, Arm, Plan, PlannedCall
 from collective_truth.plan.privacy import recorded_value
 from collective_truth.plan.request import Request
 from collective_truth.plan.schedule import MANNERS, PLAIN_CALL
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 _CALIBRATION_TRIALS = 6
 _CONFIRMING_TRIALS = 2
+_COMPARED_TRIALS = 4
+"""The fewest in which all failing here and none there is beyond chance."""
 _LEAST_CALLS, _LEAST_SECONDS = 30_000, 20.0
 """For which a program is repeated, where one pass shows nothing."""
 _CALLS_WORTH_SIMPLIFYING = 8
@@ -57,6 +60,8 @@ class Shrunk:
     needs_earlier_calls: bool | None = None
     fails_on_gloo: bool | None = None
     fails_without_collective: bool | None = None
+    elsewhere: list[Comparison] = field(default_factory=list)
+    """With other routes and libraries."""
     trials: int = 0
     finished: bool = False
     notes: list[str] = field(default_factory=list)
@@ -101,12 +106,19 @@ class Shrinker:
         self._earlier = tuple(map(parse_case, order[: order.index(case)]))
         self.found = Shrunk(target, Setup(parse_case(case), request.nproc or 1, tuple(lab.arm.env.items())))
 
-    def run(self) -> Shrunk:
+    @property
+    def as_it_failed(self) -> Setup:
+        """With nothing yet taken away."""
+        return replace(self.found.setup, earlier=self._earlier)
+
+    def run(self, others: Callable[[], Sequence[tuple[Way, Arm]]] = tuple) -> Shrunk:
+        """`others` gives the arm's own way first, and then those to compare it with."""
         found = self.found
         try:
             if self._reproduce():
                 for step in self.steps():
                     step()
+                self._compare(others())
                 found.finished = True
         except OutOfTime:
             found.notes.append("The time budget ran out. What is shown holds, but is not the least; raise --budget.")
@@ -116,6 +128,23 @@ class Shrinker:
     def steps(self) -> list[Callable[[], None]]:
         sized = [self._plainest, self._size, self._controls] if self.found.target.case else []
         return [self._ranks, self._variables, *sized]
+
+    def _compare(self, ways: Sequence[tuple[Way, Arm]]) -> None:
+        found, lab = self.found, self._lab
+        if len(ways) < 2 or lab.arm.inject or found.target.outcome != "wrong":
+            return
+        self._say("trying it through other routes and libraries")
+        trials, cases = max(_COMPARED_TRIALS, lab.repeats), (*found.setup.earlier, found.setup.case)
+        tallies = []
+        for way, arm in ways:
+            if all(case.is_offered_by(arm.route) for case in cases) and (
+                arm.route == lab.arm.route or not any(call.together for call in found.setup.program)
+            ):
+                failures, passes = (other := lab.through(arm)).failures(found.setup, trials)
+                lab.trials_run += other.trials_run
+                tallies += [Tally(way, failures, failures + passes)] if failures + passes else []
+        if tallies and tallies[0].way == ways[0][0] and tallies[0].wrong:
+            found.elsewhere = [Comparison(tallies[0], other, cases) for other in tallies[1:]]
 
     def _keep_if_failing(self, setup: Setup) -> bool:
         if failing := bool(self._lab.fails(setup)):
@@ -162,7 +191,7 @@ class Shrinker:
 
     def _plainest(self) -> None:
         defaults = {option.name: option.default for option in fields(Case)}
-        for names in (("mode",), ("group",), ("offset",), ("in_place",), ("values",), ("layout", "side")):
+        for names in (("mode",), ("group",), ("offset",), ("in_place",), ("values",), ("layout", "side"), ("via",)):
             case = self.found.setup.case
             if (plainer := replace(case, **{name: defaults[name] for name in names})) != case:  # type: ignore[arg-type]
                 self._keep_if_failing(replace(self.found.setup, case=plainer))
@@ -214,11 +243,13 @@ class Shrinker:
     def _controls(self) -> None:
         self._say("trying it on Gloo, and with no collective")
         found, lab = self.found, self._lab
-        if lab.stack.backend == "gloo":
+        if lab.stack.backend == "gloo" and lab.arm.route != C_ROUTE:
             found.fails_on_gloo = True
         else:
             gloo = choose_stack(lab.cluster, Request(backends=("gloo",), imports=lab.request.imports))
-            found.fails_on_gloo = lab.fails(found.setup, stack=gloo)
+            on_gloo = lab.through(Arm("", 0) if lab.arm.route in (C_ROUTE, "symm-mem") else lab.arm)
+            found.fails_on_gloo = on_gloo.fails(found.setup, stack=gloo)
+            lab.trials_run += on_gloo.trials_run
         idle = replace(found.setup, case=replace(found.setup.case, mode=NO_CALL), earlier=())
         found.fails_without_collective = lab.fails(idle)
 
@@ -240,6 +271,10 @@ class ProgramShrinker(Shrinker):
         # Enough that a fault of the rate seen is all but sure to show again.
         self._calls = max(_LEAST_CALLS, 8 * trial.stress.calls // max(1, trial.stress.wrong))
         lab.seconds = max(_LEAST_SECONDS, 4 * trial.stress.seconds / max(1, trial.stress.wrong))
+
+    @property
+    def as_it_failed(self) -> Setup:
+        return replace(self.found.setup.with_program(self._before + self._program), calls=self._calls)
 
     def steps(self) -> list[Callable[[], None]]:
         return [self._fewest_calls, self._ranks, self._variables, self._plainest, self._size]
@@ -312,3 +347,13 @@ class ProgramShrinker(Shrinker):
                     middle = (low + high) // 2 if low else 1
                     low, high = (low, middle) if self._change(which, {}, {"count": middle}) else (middle, high)
         found.smallest_failing = found.setup.case.count
+
+
+def shrinker_for(result: Result, target: Target, lab: Lab, say: Callable[[str], None]) -> Shrinker:
+    plan = result.plan
+    if target.program is None:
+        return Shrinker(lab, target, [plan.cases[number] for number in plan.order(target.trial)], say)
+    trial = next(each for each in result.trials if (each.arm, each.number) == (target.arm, target.trial))
+    if not (trial.streamed and lab.arm.stress):
+        raise UsageError(f"{result.path} has lost the record of what its programs were drawn from. Use `replay` first")
+    return ProgramShrinker(lab, target, trial, plan, say)

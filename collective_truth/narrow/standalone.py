@@ -5,57 +5,50 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
 from collective_truth.backends import Backend
+from collective_truth.backends.c_api import FLAGCX_API, NCCL_API
 from collective_truth.conductor.launchers import outside_any_job, torchrun_command
 from collective_truth.machine.processes import kill_tree
 from collective_truth.machine.settings import base_environment
 from collective_truth.narrow.lab import Setup
+from collective_truth.narrow.spelling import Text, prelude, spell
 from collective_truth.oracle.blueprint import Blueprint, Region, TensorPlace, footprint
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case
-from collective_truth.plan.collectives import ALL, Call
+from collective_truth.plan.collectives import ALL, FORMS, Call
 from collective_truth.plan.dtypes import DTYPES, PREMUL_SCALE
-from collective_truth.plan.model import Arm
+from collective_truth.plan.model import DEFAULT_MEMORY, PER_NODE, Arm, PlannedCall
+from collective_truth.plan.placements import shard_of
 from collective_truth.plan.privacy import is_recordable, recorded_value
-from collective_truth.plan.programs import Step
+from collective_truth.plan.programs import GROUPED, MIXED, ROUNDS, Step
 from collective_truth.plan.schedule import Schedule, describe, is_fed
+from collective_truth.routes import route_for
 
 _START_SECONDS = 30
 
 
-class _Text:
-    """Stands for torch.distributed and its values. A collective's row, called on these, spells out its own call."""
-
-    def __init__(self, text: str, calls: list["_Text"]) -> None:
-        self._text, self._calls = text, calls
-
-    def __repr__(self) -> str:
-        return self._text
-
-    def __getattr__(self, name: str) -> "_Text":
-        return _Text(f"{self._text}.{name}", self._calls)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Text":
-        arguments = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
-        self._calls.append(call := _Text(f"{self._text}({', '.join(arguments)})", self._calls))
-        return call
-
-    def __iter__(self) -> Iterator["_Text"]:
-        self._text = f"for work in {self._text}: work.wait()"
-        return iter(())
-
-
-def _content(case: Case, me: int, regions: list[Region], before: bool, feeder: Case | None) -> str:
+def _content(blueprint: Blueprint, regions: list[Region], before: bool, feeder: Case | None) -> str:
     """The script's expression for what these slots hold before the call, or must hold after it."""
+    case, me, world = blueprint.truth.case, blueprint.shape.me, blueprint.shape.world
 
     def one(region: Region) -> str:
         piece, size = region.piece, region.before.nbytes // DTYPES[case.dtype].itemsize
+        if region.role == "guard":
+            return f"blank({size})"
+        if case.placed and not (before and region.role == "output"):
+            shard = shard_of(
+                str(case.to if region.role == "output" else case.placed), case.count, case.columns, me, world
+            )
+            whole = f"reduced({case.elements})" if region.role == "output" else f"data({shard.share}, {case.elements})"
+            part = ", ".join(f"{span.start}:{span.stop}" for span in (shard.rows, shard.columns))
+            return f"{whole}.view({case.count}, {case.columns})[{part}].flatten()"
         to = "" if piece is None or piece.destination == ALL else f", to={piece.destination}"
         mine = f"data({me}, {size}{to})"
         if before and region.role == "output":
@@ -78,14 +71,13 @@ class _Lines(NamedTuple):
 
     tensors: list[str]
     names: list[str]
-    calls: list[str]
+    call: list[tuple[Case, Call]]
+    """Empty where the rank takes no part."""
     checks: list[str]
     outputs: list[str]
 
 
-def _lines(
-    case: Case, rank: int, nproc: int, suffix: str = "", fed: tuple[Case, list[str]] | None = None, **options: object
-) -> _Lines:
+def _lines(case: Case, rank: int, nproc: int, suffix: str = "", fed: tuple[Case, list[str]] | None = None) -> _Lines:
     """`fed` is the call whose outputs are this one's inputs, and their names."""
     members = case.members(nproc)
     if rank not in members:
@@ -104,20 +96,14 @@ def _lines(
             view = f", {place.shape}, {place.strides}" if case.layout else ""
             view += f", offset={case.offset}" if case.offset else ""
             conj = ".conj()" if place.conjugate else ""
-            tensors.append(f"{name} = tensor({_content(case, me, regions, True, feeder)}{conj}{view}){conj}")
+            tensors.append(f"{name} = tensor({_content(blueprint, regions, True, feeder)}{conj}{view}){conj}")
             if all(region.after for region in regions):
-                checks.append(f"expect({name}, {_content(case, me, regions, False, feeder)})")
+                checks.append(f"expect({name}, {_content(blueprint, regions, False, feeder)})")
         names[id(place)] = name
-    calls: list[_Text] = []
     outputs = [names[id(place)] for place in blueprint.outputs]
     inputs = fed[1] if fed else [names[id(place)] for place in blueprint.inputs]
-    op = f"_make_nccl_premul_sum({PREMUL_SCALE}.0)" if case.op == "premul_sum" else f"ReduceOp.{str(case.op).upper()}"
-    options |= {"op": _Text(f"dist.{op}", calls)} if case.op else {}
-    options |= {"group": _Text(case.group, calls)} if case.group else {}
-    sent, received = ([_Text(name, calls) for name in side] for side in (inputs, outputs))
-    case.row.call(_Text("dist", calls), Call(blueprint.shape, sent, received, members), **options)
-    made = [repr(call) for call in calls if not repr(call).startswith("dist.P2POp")]
-    return _Lines(tensors, list(names.values()), made, checks, outputs)
+    call = Call(blueprint.shape, list(map(Text, inputs)), list(map(Text, outputs)), members, case.group)
+    return _Lines(tensors, list(names.values()), [(case, call)], checks, outputs)
 
 
 def _by_rank(each: Iterable[Sequence[str]]) -> list[str]:
@@ -138,22 +124,22 @@ class _Block(NamedTuple):
     lines: list[str]
 
 
-def _isolated(setup: Setup) -> Iterator[_Block]:
+def _isolated(setup: Setup, route: str) -> Iterator[_Block]:
     for case in (*setup.earlier, setup.case):
         each = (_lines(case, rank, setup.nproc) for rank in range(setup.nproc))
-        lines = _by_rank([*own.tensors, *own.calls, *own.checks] for own in each)
+        lines = _by_rank([*own.tensors, *spell(route, own.call), *own.checks] for own in each)
         yield _Block(case.id, case, [*lines, "expect_no_stray_writes()"])
 
 
-def _program(setup: Setup, on_host: bool) -> Iterator[_Block]:
+def _program(setup: Setup, route: str, on_host: bool) -> Iterator[_Block]:
     calls, cases, schedule = setup.program, (*setup.earlier, setup.case), Schedule(setup.program, on_host)
     spares = {number: spare.buffer for spare, number in schedule.spares.items()}
     buffers = {step.operand: spares[step.other] for step in schedule.steps if step.do == "consume"}
     made: list[list[_Lines]] = []
     for at, (call, case) in enumerate(zip(calls, cases, strict=True)):
-        options, fed = {"async_op": True} if call.lag and not call.replay else {}, is_fed(calls, at)
+        fed = is_fed(calls, at)
         feeds = [(cases[at - 1], made[-1][rank].outputs) if fed else None for rank in range(setup.nproc)]
-        made.append([_lines(case, rank, setup.nproc, f"_{at}", feed, **options) for rank, feed in enumerate(feeds)])
+        made.append([_lines(case, rank, setup.nproc, f"_{at}", feed) for rank, feed in enumerate(feeds)])
         each = (
             [
                 *own.tensors,
@@ -163,7 +149,7 @@ def _program(setup: Setup, on_host: bool) -> Iterator[_Block]:
             for own in made[at]
         )
         yield _Block(describe(call), None if fed else case, ([] if fed else ["seed += 1"]) + _by_rank(each))
-    yield _Block("The calls, with no wait on the host between them", None, list(_steps(schedule.steps, made)))
+    yield _Block("The calls, with no wait on the host between them", None, list(_steps(schedule.steps, made, route)))
 
 
 _STEPS = {
@@ -179,27 +165,36 @@ _STEPS = {
 }
 
 
-def _steps(steps: Sequence[Step], made: list[list[_Lines]]) -> Iterator[str]:
+def _steps(steps: Sequence[Step], made: list[list[_Lines]], route: str) -> Iterator[str]:
     holder: dict[int, int] = {}  # spare -> the call that last passed through it
-    captured = 0
-    for do, number, other in steps:
+    captured, pending = 0, iter(steps)
+    for do, number, other in pending:
         if do.startswith("produce"):
             holder[other] = number
         if do in _STEPS:
             yield from _STEPS[do].format(number).splitlines()
             captured = other if do == "capture" else 0
+        elif do == "together":
+            ranks = zip(*(made[step.operand] for step in islice(pending, other)), strict=True)
+            yield from _by_rank(spell(route, [call for own in rank for call in own.call]) for rank in ranks)
         else:
             at = holder.get(number, number)
             form = {"issue": "{}", "start": f"work{at} = {{}}", "wait": f"work{at}.wait()"}[do]
-            lines = _by_rank(list(map(form.format, own.calls)) for own in made[at])
+            lines = _by_rank(list(map(form.format, spell(route, own.call, do == "issue"))) for own in made[at])
             yield from (f"    {line}" if captured else line for line in lines)
             captured = max(0, captured - 1)
+
+
+def _contributors(case: Case, nproc: int) -> int:
+    """To a reduction."""
+    return shard_of(case.placed, 1, 1, 0, nproc).shares if case.placed else len(case.members(nproc))
 
 
 def _regions_of(blueprint: Blueprint, place: TensorPlace, itemsize: int) -> list[Region]:
     start = place.offset * itemsize
     stop = start + (0 if blueprint.truth.case.layout else place.shape[0] * itemsize)
-    inside = [r for r in blueprint.regions if r.role != "guard" and (r.offset == start or start < r.offset < stop)]
+    within = [r for r in blueprint.regions if r.offset == start or start < r.offset < stop]
+    inside = [r for r in within if r.role != "guard"] or within  # an idle tensor is all guard
     return [slot for region in inside for slot in region.inner or [region]]
 
 
@@ -213,17 +208,26 @@ def standalone_script(
         keep_trailing_newline=True,
     )
     environment.filters["repr"] = repr
-    cases = (*setup.earlier, setup.case)
+    if setup.case.mode in (GROUPED, MIXED) and not setup.program:
+        group = (replace(setup.case.in_round(number), mode=None).id for number in range(ROUNDS))
+        alone = (PlannedCall(replace(case, mode=None).id) for case in setup.earlier)
+        setup = setup.with_program([*alone, *(PlannedCall(case, together=1) for case in group)])
+    cases, route, in_one = (*setup.earlier, setup.case), arm.route, arm.process == PER_NODE
+    sharing = {**route_for(route).on_one_device, **(backend.one_device if in_one else {})} if shared_device else {}
     return environment.get_template("standalone.py.jinja").render(
-        blocks=list(_program(setup, backend.device == "cpu") if setup.program else _isolated(setup)),
+        blocks=list(_program(setup, route, backend.device == "cpu") if setup.program else _isolated(setup, route)),
+        prelude=prelude(route),
+        api=FLAGCX_API if backend.name == "flagcx" else NCCL_API,
+        pooled=arm.memory != DEFAULT_MEMORY or route == "symm-mem",
+        world_of=lambda case: _contributors(case, setup.nproc),
         setup=setup,
         buffer_bytes=max(2 * footprint(case, setup.nproc) + 4096 for case in cases),
         groups={case.group: list(case.members(setup.nproc)) for case in cases if case.group},
         nproc=setup.nproc,
-        variables={**backend.loopback, **{k: v for k, v in setup.variables if is_recordable(k, v)}},
+        variables={**backend.loopback, **sharing, **{k: v for k, v in setup.variables if is_recordable(k, v)}},
         withheld=[name for name, value in setup.variables if not is_recordable(name, value)],
-        host_ids=backend.host_id_variables if shared_device and setup.nproc > 1 else (),
-        imports=[*backend.imports, *imports],
+        host_ids=backend.host_id_variables if shared_device and setup.nproc > 1 and not in_one else (),
+        imports=[*(() if arm.library else backend.imports), *imports],
         backend=backend,
         arm=arm,
         overridden=overridden,
@@ -273,6 +277,7 @@ _PROGRAMS = {
     "scatter": ("scatter_perf", True),
     "send_recv": ("sendrecv_perf", False),
 }
+_PROGRAMS |= {row.id: _PROGRAMS[row.sibling] for row in FORMS.values() if row.sibling}
 _TYPES = {
     "float16": "half",
     "float32": "float",
@@ -285,7 +290,16 @@ _OPS = {"sum": "sum", "product": "prod", "min": "min", "max": "max", "avg": "avg
 
 def perf_command(setup: Setup, backend: str) -> str | None:
     case = setup.case
-    special = case.layout or case.mode or case.values or case.group or case.offset or setup.earlier or setup.program
+    special = (
+        case.layout
+        or case.mode
+        or case.values
+        or case.group
+        or case.offset
+        or case.via
+        or setup.earlier
+        or setup.program
+    )
     if backend not in ("nccl", "rccl") or special or case.call not in _PROGRAMS or case.dtype in ("bool", "complex64"):
         return None
     program, all_slots = _PROGRAMS[case.call]

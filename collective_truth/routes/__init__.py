@@ -51,6 +51,8 @@ class Route(ABC):
 
     holds_node: ClassVar[bool] = False
     """One process holds all the ranks of its node, whatever the arm says."""
+    on_one_device: ClassVar[Mapping[str, str]] = {}
+    """Variables without which its ranks cannot share a device."""
     pool: "Pool | None" = None
     """Where calls need memory that the library has been told of."""
 

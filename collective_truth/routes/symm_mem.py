@@ -2,7 +2,7 @@
 
 import os
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +13,6 @@ from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import Call
 from collective_truth.routes import Opening
 from collective_truth.routes.torch import RecipeRoute
-
-ON_ONE_DEVICE = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1"}
 
 
 def allocate(nbytes: int, device: torch.device, group: Any) -> torch.Tensor:
@@ -35,10 +33,13 @@ def all_reduce(tensor: torch.Tensor, output: torch.Tensor | None, group: Any) ->
 
 class SymmetricMemoryRoute(RecipeRoute):
     refusals = (r"must be at least \d+-byte aligned",)
+    on_one_device = MappingProxyType(
+        {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1"}
+    )
 
     def __init__(self, opening: Opening) -> None:
         if opening.devices[0].sharers > 1:
-            os.environ.update(ON_ONE_DEVICE | dict(os.environ))
+            os.environ.update({**self.on_one_device, **os.environ})
         super().__init__(opening)
         self._kept: list[Windows] = []
         self.pool = Pool(self._windows)
