@@ -132,7 +132,8 @@ def measure(checker: Checker, workloads: dict[str, _Workload]) -> dict[str, list
 def main(backend: str, ranks: str | None = None, *library: str) -> None:
     row = BACKENDS[backend]
     checker = _through_c(row, int(ranks), *library) if ranks else _through_torch(row)
-    samples = measure(checker, _THROUGH_C if ranks else _THROUGH_TORCH)
+    through_c = _THROUGH_C if ranks == "2" else {"small": _THROUGH_C["small"]}
+    samples = measure(checker, through_c if ranks else _THROUGH_TORCH)
     if checker.held[0].rank == 0:
         print(json.dumps(samples), flush=True)
     checker.agreement.vote(True, len(checker.world))

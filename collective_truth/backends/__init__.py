@@ -53,7 +53,7 @@ _WARNING = re.compile(r"(?:NCCL|FLAGCX) WARN (.*)")
 # What healthy runs say too. FlagCX's last error is a constant.
 _HARMLESS = re.compile(
     r'Missing "|NUMA auto balancing|set by environment is ignored|cuMem support requires|Host comm is required'
-    r"|Undefined: flagcxComm"
+    r"|Undefined: flagcxComm|rma_socket requires GDRCopy|lib wrapper not initialized"
 )
 # How HIP says that it will not launch RCCL's kernels there (ROCm issue 6520).
 _NO_ATOMICS = "the operation cannot be performed in the present state"

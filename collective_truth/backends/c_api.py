@@ -42,7 +42,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 _MEMORY: dict[str, tuple[Any, ...]] = {
     "MemAlloc": (_OUT, c_size_t),
     "CommRegister": (_P, _P, c_size_t, _OUT),
+    "CommDeregister": (_P, _P),
     "CommWindowRegister": (_P, _P, c_size_t, _OUT, c_int),
+    "CommWindowDeregister": (_P, _P),
 }
 _ESSENTIAL = ("GetVersion", "GetUniqueId", "CommInitRank", "GroupStart", "GroupEnd", "AllReduce")
 _OLDER_SPELLING = {"ncclAlltoAll": "ncclAllToAll"}

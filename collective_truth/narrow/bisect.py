@@ -105,9 +105,8 @@ class _Search:
         if build.failures and not self._setup.program:
             # The rate may be lower here than it was in the run. Builds that have passed may then need more trials.
             self._tally(build, max(0, _CALIBRATION_TRIALS - build.failures - build.passes))
-            found.needed = min(
-                MAX_REPEATS, max(found.needed, repeats_for(build.failures, build.failures + build.passes))
-            )
+            needed = repeats_for(build.failures, build.failures + build.passes)
+            found.needed = min(MAX_REPEATS, max(found.needed, needed))
 
     def _tally(self, build: Build, trials: int) -> None:
         assert build.lab

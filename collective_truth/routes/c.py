@@ -42,6 +42,7 @@ NATIVE = {
 }
 """The forms that are one function of the library. The others are groups of calls."""
 _REGISTER = {REGISTERED: "CommRegister", SYMMETRIC: "CommWindowRegister"}
+_DEREGISTER = {REGISTERED: "CommDeregister", SYMMETRIC: "CommWindowDeregister"}
 
 
 class Invocation(NamedTuple):
@@ -104,6 +105,7 @@ class CRoute(Route):
         self._devices = dict(zip(opening.ranks, opening.devices, strict=True))
         self._communicators: list[Communicators] = []
         self._blocks: list[dict[int, list[torch.Tensor]]] = []
+        self._registrations: list[tuple[c_void_p, c_void_p]] = []
         self._premultiplied: dict[object, tuple[int, torch.Tensor]] = {}
         needed = ("MemAlloc", _REGISTER[opening.memory]) if opening.memory != DEFAULT_MEMORY else ()
         self._lacks = next((name for name in needed if not library.has(name)), None)
@@ -207,6 +209,7 @@ class CRoute(Route):
                 for rank, own in communicators.items():
                     window = block[rank][number]
                     library.call(_REGISTER[kind], own, window.data_ptr(), len(window), byref(handles[rank]), *options)
+            self._registrations += [(own, handles[rank]) for rank, own in communicators.items()]
 
     def _op(self, case: Case, dtype: int, communicator: c_void_p, device: Device) -> int:
         if case.op != "premul_sum":
@@ -297,6 +300,10 @@ class CRoute(Route):
         return [self._library.path, *(beneath if self._library.api is FLAGCX_API else [])]
 
     def close(self) -> None:
+        """A buffer must be let go while its peers' communicators are still there."""
+        for communicator, handle in self._registrations:
+            if handle and self._library.has(function := _DEREGISTER[self.opening.memory]):
+                self._library.call(function, communicator, handle, *self._library.api.allocator)
         for communicators in reversed(self._communicators) if self._library.has("CommDestroy") else ():
             for handle in communicators.values():
                 self._library.call("CommDestroy", handle)

@@ -261,7 +261,12 @@ int API(Recv)(void *into, size_t count, int type, int peer, ON) { return CALL(Re
 int API(GetVersion)(int *version) { return *version = VERSION, OK; }
 const char *API(GetLastError)(Comm *comm) { return last_error; }
 int API(CommGetAsyncError)(Comm *comm, int *failure) { return *failure = comm->failure, OK; }
-int API(CommDestroy)(Comm *comm) { return free(comm), OK; }
+
+int API(CommDestroy)(Comm *comm) {
+  for (int at = 0; at < comm->windows; at++)
+    if (comm->window[at].size) return strcpy(last_error, "a buffer is still registered"), INVALID_USAGE;
+  return free(comm), OK;
+}
 
 int API(GetUniqueId)(Id *id) {
   memset(id, 0, sizeof *id);
@@ -308,12 +313,17 @@ int API(Scatter)(BUFFERS, int root, ON) { return CALL(Scatter, from, into, count
 int API(MemAlloc)(void **address, size_t size ALLOCATOR) { return posix_memalign(address, 4096, size); }
 
 int API(CommRegister)(Comm *comm, void *start, size_t size, void **handle ALLOCATOR) {
-  return comm->window[comm->windows++] = (Window){start, size, 0}, OK;
+  comm->window[comm->windows] = (Window){start, size, 0};
+  return *handle = &comm->window[comm->windows++], OK;
 }
+
+int API(CommDeregister)(Comm *comm, Window *handle ALLOCATOR) { return handle->size = 0, OK; }
+int API(CommWindowDeregister)(Comm *comm, Window *window ALLOCATOR) { return window->size = 0, OK; }
 
 int API(CommWindowRegister)(Comm *comm, void *start, size_t size, void **window, int flags ALLOCATOR) {
   if ((uintptr_t)start % 4096 || flags != 1) return INVALID_ARGUMENT;
-  return comm->window[comm->windows++] = (Window){start, size, 1}, OK;
+  comm->window[comm->windows] = (Window){start, size, 1};
+  return *window = &comm->window[comm->windows++], OK;
 }
 
 #ifndef FLAGCX
