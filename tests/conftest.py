@@ -127,6 +127,22 @@ def corrupt_run(sweep):
     return sweep(suite="upstream", repeats=2, inject=("bitflip@1",)).path
 
 
+@pytest.fixture(scope="session")
+def host_library(tmp_path_factory):
+    """Compiles routes/host_library.c, with any of its switches."""
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    folder, mailbox = tmp_path_factory.mktemp("libraries"), tmp_path_factory.mktemp("m")
+
+    def build(*switches):
+        if not (path := folder / f"lib{'-'.join(switches).lower() or 'host'}.so").exists():
+            options = [f'-DMAILBOX="{mailbox}"', *(f"-D{switch}" for switch in switches), "-O1", "-shared", "-fPIC"]
+            subprocess.run(["cc", *options, ROOT / "tests/routes/host_library.c", "-o", path], check=True)
+        return str(path)
+
+    return build
+
+
 @pytest.fixture
 def copy_of(tmp_path):
     return lambda folder: Path(shutil.copytree(folder, tmp_path / f"copy-{secrets.token_hex(3)}"))

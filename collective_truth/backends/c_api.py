@@ -157,13 +157,16 @@ class Library:
 
     def _own_api(self) -> Api:
         """A symbol is also found in whatever the file links to, and that is not the file that was named."""
+        homes: dict[str, Api] = {}
         for api in (FLAGCX_API, NCCL_API):
             if function := getattr(self._handle, f"{api.prefix}AllReduce", None):
                 ctypes.CDLL("libdl.so.2").dladdr(ctypes.cast(function, _P), byref(place := _Place()))
-                if (home := os.path.realpath(os.fsdecode(place.file))) != self.path:
-                    raise UsageError(f"{self.path} only links to a collective library. Name that one: {home}")
-                return api
-        raise UsageError(f"{self.path} is not NCCL, RCCL or FlagCX: it has no ncclAllReduce or flagcxAllReduce")
+                homes.setdefault(os.path.realpath(os.fsdecode(place.file)), api)
+        if not homes:
+            raise UsageError(f"{self.path} is not NCCL, RCCL or FlagCX: it has no ncclAllReduce or flagcxAllReduce")
+        if self.path not in homes:
+            raise UsageError(f"{self.path} only links to a collective library. Name that one: {next(iter(homes))}")
+        return homes[self.path]
 
     def _symbol(self, name: str) -> Any:
         own = self.api.prefix + name

@@ -20,6 +20,7 @@ from collective_truth.evidence.folder import JOURNAL, Appender, claim, new_heade
 from collective_truth.evidence.reader import read_runs
 from collective_truth.evidence.sources import SEAL, seal
 from collective_truth.plan.cases import PLAIN_GATHER, controls, parse_case
+from collective_truth.plan.collectives import REDISTRIBUTE
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import Portable
 from collective_truth.records.run import Began, Finished, Header, Stopped
@@ -119,7 +120,8 @@ def run_controls(session: Session, result: Result) -> None:
 
 def run_stages(session: Session, result: Result) -> None:
     """Each node alone, then rounds of disjoint pairs, then everyone, under the arm that failed first."""
-    alone = (finding for finding in result.findings if finding.collective and not finding.place)
+    # A change of placement is another one among fewer ranks.
+    alone = (f for f in result.findings if f.collective not in (None, REDISTRIBUTE) and not f.place)
     finding = min(alone, key=lambda finding: parse_case(finding.case).count, default=None)
     if finding is None:
         return

@@ -130,7 +130,7 @@ def bisect(
     target = choose_target(result, arm, case)
     if target.case and not parse_case(target.case).is_offered_by(C_ROUTE):
         raise UsageError(f"the C API has no such call as {target.case}. Choose another with --case")
-    # The run's own build is not needed, and may be gone. Where its ranks were is kept, since that decides the transport.
+    # The run's own build is not needed, and may be gone. Its processes are kept, since they decide the transport.
     arms = (replace(each, route=C_ROUTE, library=None, process=each.process or PER_RANK) for each in result.plan.arms)
     through_c = replace(result, plan=replace(result.plan, arms=tuple(arms)))
     request = replace(replay_request(through_c, target.arm, None, None, trusted), locate=False)

@@ -270,7 +270,7 @@ int API(CommDestroy)(Comm *comm) {
 
 int API(GetUniqueId)(Id *id) {
   memset(id, 0, sizeof *id);
-  snprintf(id->internal, 100, "%s/XXXXXX", MAILBOX);
+  snprintf(id->internal, 120, "%s/XXXXXX", MAILBOX);
   strcpy(id->internal + sizeof *id - 4, "end");  /* shows an id that was cut short, or at its first zero */
   return close(mkstemp(id->internal));
 }
@@ -278,7 +278,7 @@ int API(GetUniqueId)(Id *id) {
 static int start(Comm **made, int world, const Id *id, int rank) {
   if (strcmp(id->internal + sizeof *id - 4, "end")) return INVALID_ARGUMENT;
   Comm *comm = *made = calloc(1, sizeof *comm);
-  memcpy(comm->name, id->internal, 100);
+  memcpy(comm->name, id->internal, 120);
   comm->world = world, comm->rank = rank;
   return OK;
 }
