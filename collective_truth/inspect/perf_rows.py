@@ -16,6 +16,8 @@ class Row:
     """The larger of the out-of-place and in-place counts. Old versions give none."""
     suspect: bool = False
     """An old version printed a large error, which counts only if the run's summary agrees."""
+    choice: tuple[str, str, int] | None = None
+    """The algorithm, the protocol and the channels used, where rccl-tests prints them."""
 
 
 @dataclass
@@ -25,7 +27,8 @@ class PerfRun:
     program: str | None = None
     validation: bool | None = None
     ranks: int | None = None
-    """In the largest communicator."""
+    """In the largest communicator: at least so many, since an excerpt may leave some out."""
+    counts_all_ranks: bool = False
     moved_data: bool = False
     """Some row shows bus bandwidth."""
     rows: list[Row] = field(default_factory=list)
@@ -34,6 +37,9 @@ class PerfRun:
     """The closing "Out of bounds values" count."""
     abort: str | None = None
 
+    def has_ranks(self, at_least: int) -> None:
+        self.ranks = max(self.ranks or 0, at_least)
+
 
 CELL = re.compile(r"-?(?:\d{1,20}(?:\.\d{1,20})?(?:e[+-]\d{1,3})?|nan|inf)|N/A")
 _GROUP = 4
@@ -41,6 +47,7 @@ _COUNT = re.compile(r"0|[1-9]\d{0,19}|[1-9](?:\.\d{1,6})?e\+[01]\d")
 # Old versions print the largest error instead of a count, and allow this much of it for each further rank.
 _ERROR = re.compile(r"\de[+-]\d{2,3}|-?nan|inf")
 _TOLERANCES = {"half": 1e-2, "bfloat16": 1e-2, "float": 1e-5, "double": 1e-12}
+_CHOICE = re.compile(r" ([A-Za-z][\w*]{1,31}) (LL128|LL|SIMPLE|Simple) (\d{1,4})\b")
 _NEVER_A_COUNT = re.compile(r"\de(?:-\d{2,3}|\+0[0-5])")
 
 
@@ -81,9 +88,11 @@ class OpenRow:
         self._size, self._dtype, self._header = size, dtype, header
         has_redop = bool(words) and not CELL.fullmatch(words[0])
         self._cells = list(takewhile(CELL.fullmatch, words[1:] if has_redop else words))
+        self._choice = _CHOICE.search(" ".join(words))
 
     def continue_with(self, words: list[str]) -> None:
         """Take whole groups only: the numbers in a launcher's prefix or in a crash message are no cells."""
+        self._choice = self._choice or _CHOICE.search(" ".join(words))
         for is_cell, neighbours in groupby(words, lambda word: bool(CELL.fullmatch(word))):
             cells = list(neighbours)
             groups = cells[len(cells) % _GROUP :]
@@ -106,10 +115,15 @@ class OpenRow:
     def moved_data(self) -> bool:
         return any(bus != "N/A" and float(bus) > 0 for bus in self._measured()[2:3])
 
+    def shows_several_ranks(self) -> bool:
+        """With one rank, the bus bandwidth is zero or the algorithm's own."""
+        return self.moved_data() and self._measured()[1] != self._measured()[2]
+
     def close(self, ranks: int | None) -> Row:
         if self._columns().counts_wrong:
             counts = [int(float(check)) for check in self._checks() if _COUNT.fullmatch(check)]
-            return Row(self._size, bool(counts), wrong=any(counts), wrong_elements=max(counts, default=None))
+            choice = (said[1].upper(), said[2].upper(), int(said[3])) if (said := self._choice) else None
+            return Row(self._size, bool(counts), any(counts), max(counts, default=None), choice=choice)
         errors = [float(check) if _ERROR.fullmatch(check) else None for check in self._checks()]
         # An error is printed to one digit, so it can look half as large again as it was.
         allowed = 1.5 * _TOLERANCES.get(self._dtype, 0) * max(1, (ranks or 2) - 1)

@@ -5,12 +5,14 @@ from collections import defaultdict
 from dataclasses import replace
 
 from collective_truth.backends.log_text import FRAME, plain_text, printable
-from collective_truth.inspect.perf_json import read_perf_json
+from collective_truth.inspect.perf_files import read_perf_csv, read_perf_json
 from collective_truth.inspect.perf_rows import CELL, Columns, OpenRow, PerfRun
 
 # Lines are matched after each run of blanks has been reduced to one.
 _START = re.compile(r"Collective test starting: (\w{1,80})|ccl-tests version ")
-_SETTINGS = re.compile(r"nThread (\d{1,6}) nGpus (\d{1,6}) ")
+_SETTINGS = re.compile(r"nThreads?:? (\d{1,6}) nGpus:? (\d{1,6}) (?:nRanks: (\d{1,6}) )?")
+"""For a time, rccl-tests could put several ranks on each GPU."""
+_COMMUNICATOR = re.compile(r" rank \d{1,7} n[rR]anks (\d{1,7}) ")
 _VALIDATION = re.compile(r" validation: (\d)")
 _DEVICE = re.compile(r"Rank (\d{1,7}) (?:Group (\d{1,7}) )?Pid \d{1,10} on ([^\s.]{1,64})")
 _HEADER = re.compile(r" type ((?:\w{1,8} ){0,2}(?:cpu)?time algbw busbw .{0,300})")
@@ -34,7 +36,7 @@ def read_perf_tests(text: str) -> list[PerfRun]:
     for line in text.replace("[", " [").splitlines():
         reader.read(" ".join(line.split()))
     reader.end_row()
-    return reader.runs + read_perf_json(text)
+    return reader.runs + read_perf_json(text) + read_perf_csv(text)
 
 
 class _TextReader:
@@ -43,7 +45,7 @@ class _TextReader:
         self._hosts: set[str] = set()
         self._row: OpenRow | None = None
         self._header: Columns | None = None
-        self._ranks_by_group: defaultdict[str, set[str]] = defaultdict(set)
+        self._ranks_by_group: defaultdict[str, set[int]] = defaultdict(set)
 
     def read(self, line: str) -> None:
         first, *after_frames = FRAME.split(line)
@@ -52,12 +54,21 @@ class _TextReader:
             self._read_piece(piece, may_continue_row=False)
 
     def end_row(self) -> None:
+        self._end_devices()
         row, self._row = self._row, None
         if row:
             run = self._unfinished_run()
             run.rows.append(row.close(run.ranks))
             run.unreadable_rows += not row.is_readable()
             run.moved_data |= row.moved_data()
+            if run.ranks == 1 and row.shows_several_ranks():
+                run.has_ranks(2)
+
+    def _end_devices(self) -> None:
+        """Ranks are numbered across all groups, so a number counts those before it only where there is one group."""
+        if groups := self._ranks_by_group:
+            self.runs[-1].has_ranks(max(groups["0"]) + 1 if set(groups) == {"0"} else max(map(len, groups.values())))
+            groups.clear()
 
     def _without_host(self, piece: str) -> str:
         """The host name that opens a debug line runs straight on from the last cell, and may start with a digit."""
@@ -85,14 +96,15 @@ class _TextReader:
             run.program = start[1] or run.program
         if settings := _SETTINGS.search(piece):
             run = self._starting_run()
-            in_each_process = int(settings[1]) * int(settings[2])
+            in_each_process = int(settings[1]) * int(settings[2]) * int(settings[3] or 1)
             run.ranks = in_each_process if in_each_process > 1 else None
             run.validation = validation[1] != "0" if (validation := _VALIDATION.search(piece)) else None
         for rank, group, host in _DEVICE.findall(piece):
-            run = self._unfinished_run()
+            self._unfinished_run()
             self._hosts.add(host)
-            self._ranks_by_group[group].add(rank)
-            run.ranks = max(run.ranks or 0, len(self._ranks_by_group[group]))
+            self._ranks_by_group[group or "0"].add(int(rank))
+        if (communicator := _COMMUNICATOR.search(piece)) and self.runs and self.runs[-1].failed_checks is None:
+            self.runs[-1].has_ranks(int(communicator[1]))
         if header := _HEADER.search(piece):
             self.end_row()
             self._unfinished_run()
@@ -114,7 +126,6 @@ class _TextReader:
 
     def _new_run(self) -> PerfRun:
         self._header = None
-        self._ranks_by_group.clear()
         self.runs.append(PerfRun())
         return self.runs[-1]
 

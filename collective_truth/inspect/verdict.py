@@ -1,25 +1,19 @@
 """What somebody else's log proves: a library's debug log, the output of nccl-tests or rccl-tests, or both at once."""
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from collective_truth.backends.base import Observed, Tuning
 from collective_truth.backends.flagcx import read_flagcx_log
 from collective_truth.backends.log_text import plain_text
-from collective_truth.backends.nccl_log import read_nccl_log
+from collective_truth.inspect.excerpt import has_debug_lines, read_excerpt
 from collective_truth.inspect.perf_rows import PerfRun
 from collective_truth.inspect.perf_tests import read_perf_tests
 
 Verdict = Literal["clean", "corrupt", "inconclusive"]
-
-_VERSION_CODE = re.compile(r'(?:ccl-library=|"nccl_version"\s{0,8}:\s{0,8})(\d{4,6})\b')
-_RCCL_TESTS = re.compile(
-    r'rccl-tests(?::| version)|"busBw"|"device_info"\s{0,8}:\s{0,8}"AMD|\] AMD (?:Instinct|Radeon)'
-)
 
 
 @dataclass(frozen=True)
@@ -36,25 +30,29 @@ class Inspection:
 def inspect_text(text: str) -> Inspection | None:
     """None if `text` is no kind of log that is known here."""
     text = plain_text(text)
-    flagcx = "FLAGCX INFO " in text or "FLAGCX WARN " in text
-    observed = read_flagcx_log(text) if flagcx else read_nccl_log(text)
-    runs = tuple(read_perf_tests(text))
+    observed, runs = read_excerpt(text), tuple(read_perf_tests(text))
     if not runs:
-        if not flagcx and observed == Observed():
+        if not has_debug_lines(text) and not (observed.version or observed.transports or observed.ignored):
             return None
-        return Inspection(observed, runs, None, _about_debug_log(text, flagcx, observed), ())
+        return Inspection(observed, runs, None, _about_debug_log(text, observed), ())
 
     wrong = _numbered(runs, [_corruption(run) for run in runs])
     doubts = _numbered(runs, [None if _corruption(run) else _doubt(run) for run in runs])
     verdict: Verdict = "corrupt" if wrong else "inconclusive" if doubts else "clean"
     checked = sum(row.checked and row.size > 0 for run in runs for row in run.rows)
     return Inspection(
-        observed=observed if flagcx else _with_version_from_tests(observed, text),
+        observed=replace(observed, tuning=tuple(sorted({*observed.tuning, *_tuning(runs)}))),
         runs=runs,
         verdict=verdict,
         reasons=wrong + doubts or (f"no wrong elements in {_plural(checked, 'checked row')}",),
         wrong_sizes=tuple(sorted({row.size for run in runs for row in run.rows if row.wrong})),
     )
+
+
+def _tuning(runs: Sequence[PerfRun]) -> Iterator[Tuning]:
+    for run in runs:
+        collective = (run.program or "").removesuffix("_perf").title().replace("_", "")
+        yield from (Tuning(collective, row.size, *row.choice) for row in run.rows if row.choice)
 
 
 def _corruption(run: PerfRun) -> str | None:
@@ -81,8 +79,10 @@ def _doubt(run: PerfRun) -> str | None:
         return "no row that holds data was validated; run again with -c 1 and larger sizes"
     if run.failed_checks is None:
         return "nothing shows that the run reached its end"
-    if run.ranks == 1:
+    if run.ranks == 1 and run.counts_all_ranks:
         return "there was only one rank, so nothing was communicated"
+    if run.ranks == 1:
+        return "only one rank is listed, and nothing shows that there were more"
     if not run.ranks and not run.moved_data:
         return "nothing shows that there was more than one rank"
     return None
@@ -96,26 +96,15 @@ def _numbered(runs: Sequence[PerfRun], reasons: Sequence[str | None]) -> tuple[s
     )
 
 
-def _about_debug_log(text: str, flagcx: bool, observed: Observed) -> tuple[str, ...]:
+def _about_debug_log(text: str, observed: Observed) -> tuple[str, ...]:
     reasons = ["a debug log shows how the library was set up, not whether the data was right"]
-    if flagcx and observed.library is None:
+    if observed.library is None:
+        reasons.append("NCCL and RCCL write such lines alike, and none of these tells which it was")
+    if observed.library == "FlagCX" and read_flagcx_log(text).library is None:
         reasons.append("the log does not show that FlagCX initialised")
     if "Abort COMPLETE" in text and "Init COMPLETE" not in text:
         reasons.append("a communicator was aborted, and none is seen to complete its initialisation")
     return tuple(reasons)
-
-
-def _with_version_from_tests(observed: Observed, text: str) -> Observed:
-    """Without a debug log there is no banner, but newer test programs give the library's version code."""
-    if observed.version:
-        return observed
-    library = "RCCL" if _RCCL_TESTS.search(text) else observed.library
-    found = _VERSION_CODE.search(text)
-    if not found:
-        return replace(observed, library=library)
-    # The code gained a digit in 2.9.
-    major, rest = divmod(int(found[1]), 10000 if len(found[1]) > 4 else 1000)
-    return replace(observed, library=library or "NCCL", version=f"{major}.{rest // 100}.{rest % 100}")
 
 
 def _plural(count: int, noun: str) -> str:
@@ -144,7 +133,8 @@ def as_json(inspection: Inspection) -> str:
 
 def as_text(inspection: Inspection) -> str:
     observed = inspection.observed
-    library = " ".join(filter(None, (observed.library, observed.version, observed.build and f"({observed.build})")))
+    name = observed.library or ("NCCL or RCCL" if observed.version or not inspection.runs else None)
+    library = " ".join(filter(None, (name, observed.version, observed.build and f"({observed.build})")))
     sections = {
         "library": [library or "not in the log"],
         "runner": [", ".join(observed.runners)],

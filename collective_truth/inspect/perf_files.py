@@ -1,4 +1,4 @@
-"""Reads the JSON of nccl-tests (`-J FILE`), and that of rccl-tests (`-Z json -x FILE`), which is another format."""
+"""Reads the JSON of nccl-tests (`-J FILE`); and the JSON and CSV of rccl-tests (`-Z FORMAT -x FILE`), which differ."""
 
 import json
 import math
@@ -11,6 +11,17 @@ from collective_truth.inspect.perf_rows import PerfRun, Row
 _KNOWN_KEYS = ('"nccl_version"', '"nwrong"', '"out_of_bounds"', '"busBw"')
 _DOCUMENT = re.compile(r'(?:\[\s{0,80})?\{\s{0,80}"')
 _SIZE_OR_WRONG = re.compile(r'"(size|nwrong|#?wrong)"\s{0,8}:\s{0,8}"?(\d{1,20})')
+_CSV_ROW = re.compile(
+    r"(?<!\d)\d{1,9},[A-Za-z]\w{0,39},(?P<ranks>(?:\d{1,7},){1,4})(?P<size>\d{1,19}),[a-z]\w{0,15},\w{0,16},[01],"
+    r"(?:[-+.\w]{1,24},){2}(?P<busBw>\d{1,20}(?:\.\d{1,20})?(?:e[-+]\d{1,3})?|-?nan|inf),(?P<wrong>\d{1,19}|N/A)"
+)
+
+
+def read_perf_csv(text: str) -> list[PerfRun]:
+    """By position, since an excerpt has no header. With MPI, one of the numbers before the size counts the ranks."""
+    rows = _CSV_ROW.finditer(re.sub(r'"|(?<=,) ', "", text))
+    records = [row.groupdict() | {"ranks": max(map(int, row["ranks"].split(",")[:-1]))} for row in rows]
+    return [_from_rccl_tests(records, complete=False)] if records else []
 
 
 def read_perf_json(text: str) -> list[PerfRun]:
@@ -45,6 +56,7 @@ def _from_nccl_tests(document: dict[str, Any]) -> PerfRun:
     run = PerfRun(
         validation=bool(config["validation"]) if "validation" in config else None,
         ranks=max(group_sizes.values(), default=None),
+        counts_all_ranks=True,
     )
     for result in document.get("results", ()):
         placements = [result[name] for name in ("out_of_place", "in_place") if result.get(name)]
@@ -62,6 +74,7 @@ def _from_rccl_tests(records: list[dict[str, Any]], complete: bool) -> PerfRun:
     ranks = [_count(record[key]) for record in records for key in ("ranks", "gpus") if key in record]
     return PerfRun(
         ranks=min(ranks, default=None),
+        counts_all_ranks=True,
         moved_data=any(float(record["busBw"]) > 0 for record in records),
         rows=rows,
         failed_checks=sum(row.wrong for row in rows) if complete else None,
