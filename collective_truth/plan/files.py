@@ -47,6 +47,7 @@ _PASTED = {
     "\xa0": "Replace the non-breaking spaces here or on the line above with plain ones",
     "\u201c": "Replace the curly quotes with straight ones",
     "```": "Remove the ``` lines",
+    " *": "Put quotes around a value that starts with *",
 }
 
 T = TypeVar("T")
@@ -161,12 +162,12 @@ class Node:
         return self._merged[id(self._node)]
 
 
-def read_yaml(path: Path, shown_as: str) -> Node:
+def read_yaml(path: Path, shown_as: str, what: str = "plan") -> Node:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise UsageError(f"{shown_as}: a plan may be at most {MAX_BYTES} bytes")
+            raise UsageError(f"{shown_as}: a {what} may be at most {MAX_BYTES} bytes")
         _check_limits(data, shown_as)
         root = yaml.compose(data, _Loader)
     except OSError as error:
@@ -180,7 +181,7 @@ def read_yaml(path: Path, shown_as: str) -> Node:
     except yaml.YAMLError as error:
         raise UsageError(f"{shown_as}: not UTF-8 text: {' '.join(str(error).split())}") from None
     if root is None:
-        raise UsageError(f"{shown_as}: the plan is empty")
+        raise UsageError(f"{shown_as}: the {what} is empty")
     return Node(root, shown_as, {})
 
 

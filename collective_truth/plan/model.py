@@ -47,6 +47,8 @@ class Stress:
     """It ends with the program in which it reaches any of these three."""
     first_program: int = 0
     keep_going: bool = False
+    only_passed: bool = False
+    """Draw nothing from the cases that were wrong."""
     brief: bool = False
     """Short programs of moderate sizes, beside a run's cases."""
     trials: int | None = None

@@ -60,6 +60,8 @@ class Request:
     start_timeout: float | None = None
     stress: Stress | None = None
     """Its limits are for the whole run, and are shared out among the trials."""
+    expects_faults: bool | None = None
+    """Some are known, so programs must neither stop at them nor be flooded by them."""
     unset: tuple[str, ...] = ()
     """Exported variables that must not reach the trials."""
 
@@ -126,6 +128,7 @@ class Request:
         if not (stress := self.stress or (None if chosen else _BESIDE_THE_DEFAULT_SUITE)):
             return arms
         each = self.shared_out(stress, arms)
+        each = replace(each, keep_going=True, only_passed=True) if self.expects_faults else each
         return tuple(replace(arm, stress=each) for arm in arms)
 
     def shared_out(self, stress: Stress, arms: tuple[Arm, ...]) -> Stress:

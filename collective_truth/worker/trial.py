@@ -94,12 +94,13 @@ class _Trial:
             events.emit(event)
 
     def check_cases(self) -> None:
+        drawn = ("pass",) if self._order.stress and self._order.stress.only_passed else ("pass", "wrong")
         for position, text in enumerate(self._order.cases):
             self._tell_all(Begin(position))
             for at, outcome in enumerate(self.checker.run(case := parse_case(text))):
                 self._events[at].emit(outcome)
                 self._failures[at] += outcome.word == "wrong"
-                self._unchecked |= (outcome.word not in ("pass", "wrong")) << position
+                self._unchecked |= (outcome.word not in drawn) << position
                 if outcome.nbytes:
                     self._checked.add(case.call)
 
