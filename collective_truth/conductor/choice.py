@@ -117,12 +117,12 @@ class Stack:
             at, answer = self._position(cluster, rank), self.answers[rank]
             node.ranks.append(rank)
             node.devices.append(answer.indexes[at] if answer.indexes else at)
-            node.buses += [_bus_address(answer.identities[at])] if answer.identities else []
+            node.buses += [bus_address(answer.identities[at])] if answer.identities else []
             node.fingerprint |= answer.fingerprint
         return list(nodes.values())
 
 
-def _bus_address(identity: str) -> str:
+def bus_address(identity: str) -> str:
     """Or empty. Where each task sees one GPU, every index is 0 and only this tells them apart."""
     numbers = identity.split("/")[-3:]
     known = len(numbers) == 3 and all(number.isdecimal() for number in numbers)

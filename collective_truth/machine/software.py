@@ -177,7 +177,7 @@ def _count(kind: str) -> int:
     return device_count(kind) if hasattr(getattr(torch, kind, None), "device_count") else 0
 
 
-def _identity(module: Any, index: int) -> str:
+def identity_of(module: Any, index: int) -> str:
     known = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
     uuid = str(getattr(known, "uuid", ""))
     address = [getattr(known, name, None) for name in ("pci_domain_id", "pci_bus_id", "pci_device_id")]
@@ -186,7 +186,7 @@ def _identity(module: Any, index: int) -> str:
 
 def _identities(kind: str, indexes: list[int]) -> list[str]:
     """Each is the same for two ranks exactly when they see the same device, or is empty."""
-    found = [_identity(getattr(torch, kind), index) for index in indexes]
+    found = [identity_of(getattr(torch, kind), index) for index in indexes]
     # The partitions of one GPU can look alike, and are separate devices.
     return [f"{at}:{name}" if name and found.count(name) > 1 else name for at, name in zip(indexes, found, strict=True)]
 
