@@ -1,15 +1,16 @@
 """Two machines or two runs side by side, and the axes along which they differ. Only `load_side` reads anything."""
 
 import re
-import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
+from operator import gt
 from pathlib import Path
 
-from collective_truth.analysis.result import ArmResult, Result, chance_of_no_failure
-from collective_truth.analysis.summaries import arm_verdict, digests_by_case, support_matrix
+from collective_truth.analysis.result import WORST_FIRST, ArmResult, Result, chance_of_no_failure
+from collective_truth.analysis.summaries import arm_verdict, case_outcomes, digests_by_case, support_matrix
 from collective_truth.analysis.verdict import load
+from collective_truth.evidence.sources import is_source
 from collective_truth.machine.compare import Comparison, compare, group_alike, is_identity
 from collective_truth.machine.facts import read_saved_env, unknown
 
@@ -82,9 +83,6 @@ def _is_same_file(key: str, facts: Comparison) -> bool:
     return key.endswith(".path") and key.removesuffix("path") + "sha256" in facts.same
 
 
-_WORST_FIRST = ("corrupt", "inconclusive", "clean")
-
-
 @dataclass(frozen=True)
 class Side:
     label: str
@@ -107,6 +105,27 @@ class ArmPair:
         return bool(self.a and self.b) and len(set(self.verdicts)) > 1
 
 
+_FAILED, _CHECKED = ("wrong", "broke"), ("pass", "wrong", "broke")
+
+
+@dataclass(frozen=True)
+class CaseChange:
+    case: str
+    arm: str | None
+    """None where the runs have no arm in common."""
+    outcomes: tuple[str, str]
+
+    @property
+    def change(self) -> str:
+        """From A to B."""
+        a, b = self.outcomes
+        if b in _FAILED:
+            return "broke" if a == "pass" else "failed otherwise" if a in _FAILED else "newly checked, and failed"
+        if b == "pass":
+            return "mended" if a in _FAILED else "newly checked"
+        return "no longer checked"
+
+
 @dataclass
 class Diff:
     """Pairs are (A's, B's). All but `facts` needs a run on both sides."""
@@ -116,6 +135,9 @@ class Diff:
     facts: Comparison
     outcomes_differ: bool | None = None
     arms: list[ArmPair] = field(default_factory=list)
+    cases: list[CaseChange] = field(default_factory=list)
+    cases_compared: int = 0
+    """Those that both planned."""
     confounded: list[Confound] = field(default_factory=list)
     not_ruled_out: dict[str, list[str]] = field(default_factory=dict)
     """Axis -> facts that are unknown on either side."""
@@ -131,8 +153,7 @@ class Diff:
 def load_side(path: Path | str) -> Side:
     """From a run folder, a bundle, or the saved output of `env`."""
     path = Path(path)
-    # A pipe can be read only once, and is never a bundle.
-    if not (path.is_dir() or (path.is_file() and zipfile.is_zipfile(path))):
+    if not is_source(path):
         return Side(str(path), read_saved_env(path))
     result = load(path)
     return Side(str(path), {"backend": result.plan.backend, **result.fingerprint}, result)
@@ -147,9 +168,14 @@ def diff_sides(a: Side, b: Side) -> Diff:
     diff.arms = [ArmPair(name, arms_a.get(name), arms_b.get(name)) for name in arms_a | arms_b]
     verdicts = [(a.result.verdict, b.result.verdict), *(pair.verdicts for pair in diff.arms if pair.changed)]
     differing = next((pair for pair in verdicts if pair[0] != pair[1]), None)
-    diff.outcomes_differ = bool(differing)
-    if differing:
-        worse, better = "AB" if _WORST_FIRST.index(differing[0]) < _WORST_FIRST.index(differing[1]) else "BA"
+    if not any(run.header.script for run in runs):
+        diff.cases = list(_case_changes(a.result, b.result, diff.arms))
+        diff.cases_compared = len({*a.result.plan.cases} & {*b.result.plan.cases})
+    diff.outcomes_differ = bool(differing or diff.cases)
+    if diff.outcomes_differ:
+        failed = [sum(each.outcomes[side] in _FAILED for each in diff.cases) for side in (0, 1)]
+        a_is_worse = WORST_FIRST.index(differing[0]) < WORST_FIRST.index(differing[1]) if differing else gt(*failed)
+        worse, better = "AB" if a_is_worse else "BA"
         diff.confounded, diff.not_ruled_out = confounds(diff.facts, worse, better), unknown_axes(diff.facts)
         diff.chance = _chance(runs)
     cells_a, cells_b = (dict(_cells(run)) for run in runs)
@@ -160,6 +186,14 @@ def diff_sides(a: Side, b: Side) -> Diff:
         diff.digests = {case: pair for case, pair in shared.items() if pair[0] != pair[1]}
         diff.digests_compared = len(shared)
     return diff
+
+
+def _case_changes(a: Result, b: Result, arms: list[ArmPair]) -> Iterator[CaseChange]:
+    for pair in [pair for pair in arms if pair.a and pair.b] or [ArmPair("", None, None)]:
+        before, after = case_outcomes(a, pair.a), case_outcomes(b, pair.b)
+        for case, outcome in before.items():
+            if outcome != after.get(case, outcome) and (outcome in _CHECKED or after[case] in _CHECKED):
+                yield CaseChange(case, pair.name or None, (outcome, after[case]))
 
 
 def _run_facts(result: Result) -> dict[str, str]:

@@ -11,7 +11,9 @@ from typing import Any
 
 from collective_truth.backends.base import Observed
 from collective_truth.oracle.findings import Part
-from collective_truth.plan.model import Arm, Plan
+from collective_truth.plan.cases import parse_case
+from collective_truth.plan.collectives import CALLED_BY
+from collective_truth.plan.model import DEFAULT_ROUTE, Arm, Plan
 from collective_truth.records.run import End, Header, InProgram, Node, Software, Streamed
 
 
@@ -209,6 +211,11 @@ class ArmResult:
         return sum((trial.stress for trial in self.trials if trial.streamed), StressTotals())
 
     @property
+    def keeps_going(self) -> bool:
+        """Its programs do not end at a finding."""
+        return bool(self.arm.stress and self.arm.stress.keep_going)
+
+    @property
     def ran(self) -> int:
         return self.planned - self.counts["missing"]
 
@@ -252,6 +259,36 @@ class Suspects:
         return sorted({host for suspect in self.named for host in suspect.hosts})
 
 
+Cases = dict[str, list[str]]
+"""Case -> arms."""
+
+
+@dataclass
+class News:
+    """A run against a baseline."""
+
+    baseline: str
+    findings: list[Finding] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list)
+    unsupported: Cases = field(default_factory=dict)
+    unchecked: Cases = field(default_factory=dict)
+    """Skipped, or no longer in the plan."""
+    doubts: list[str] = field(default_factory=list)
+    """Those of the run that no known fault explains, and what else may hide something new."""
+    known: dict[str, str] = field(default_factory=dict)
+    """Case -> the reason that its failure is accepted."""
+    fixed: Cases = field(default_factory=dict)
+    void: list[str] = field(default_factory=list)
+    """Why parts of the baseline did not count."""
+
+    @property
+    def verdict(self) -> str:
+        """On what is new alone."""
+        if self.findings:
+            return "corrupt"
+        return "inconclusive" if self.breaks or self.unsupported or self.unchecked or self.doubts else "clean"
+
+
 @dataclass
 class Result:
     path: Path
@@ -271,6 +308,8 @@ class Result:
     stopped: str | None = None
     """Why the run ended early."""
     seconds: float | None = None
+    news: News | None = None
+    """Where it was held against a baseline."""
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -297,7 +336,7 @@ class Result:
 
     @property
     def exit_code(self) -> int:
-        return EXIT_CODES[self.verdict]
+        return EXIT_CODES[(self.news or self).verdict]
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -340,3 +379,27 @@ class Result:
     @cached_property
     def software(self) -> list[Software]:
         return [record for trial in self.trials for record in trial.software]
+
+    @cached_property
+    def functions(self) -> dict[str, str]:
+        """A name in torch.distributed -> the user's own function that took its place."""
+        pairs = (pair for record in self.software for pair in (record.overrides | record.idle_overrides).items())
+        return {name: function for name, function in pairs if name in CALLED_BY}
+
+    def function_in(self, arm: str, case: str | None) -> str | None:
+        """The user's own function, if that case's call went to one."""
+        if not (self.functions and case and "/" in case and self.plan.arm(arm).route == DEFAULT_ROUTE):
+            return None
+        own = (self.functions[name] for name in parse_case(case).row.functions if name in self.functions)
+        return " and ".join(own) or None
+
+
+WORST_FIRST = ("corrupt", "inconclusive", "clean")
+
+
+def worst_verdict(results: Sequence[Result]) -> Result:
+    return min(results, key=lambda result: WORST_FIRST.index(result.verdict))
+
+
+def exit_code(results: Sequence[Result]) -> int:
+    return min(results, key=lambda result: WORST_FIRST.index((result.news or result).verdict)).exit_code

@@ -1,6 +1,7 @@
 """Views across a run's trials: like findings together, what is supported, and whether rounded sums agree."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
@@ -24,7 +25,8 @@ class FindingGroup:
 
 
 def bug_for(result: Result, finding: Finding) -> KnownBug | None:
-    return None if result.plan.arm(finding.arm).inject else known_bug(result, finding)
+    not_the_librarys = result.plan.arm(finding.arm).inject or result.function_in(finding.arm, finding.case)
+    return None if not_the_librarys else known_bug(result, finding)
 
 
 def group_findings(result: Result) -> list[FindingGroup]:
@@ -41,9 +43,35 @@ def group_findings(result: Result) -> list[FindingGroup]:
     return [FindingGroup(group, finding, bug_for(result, finding)) for finding, group in smallest]
 
 
-def case_outcomes(result: Result) -> dict[str, str]:
-    """Case id -> its worst outcome in any trial: wrong, broke, pass, unsupported, skipped or not run."""
-    trials, cases = result.trials, result.plan.cases
+@dataclass(frozen=True)
+class Fault:
+    """Findings that one kind of damage explains, in whatever calls."""
+
+    kind: str
+    function: str | None
+    findings: list[Finding]
+
+
+def find_faults(result: Result, findings: Sequence[Finding]) -> list[Fault]:
+    """As few as cover `findings`, the commonest first. Some bytes fit a second kind by chance, and are no new fault."""
+    sorts: dict[tuple[str | None, tuple[str, ...]], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        sorts[result.function_in(finding.arm, finding.case), finding.kinds].append(finding)
+    faults = []
+    while sorts:
+        explained: Counter[tuple[str | None, str]] = Counter()
+        for (function, kinds), alike in sorts.items():
+            explained.update({(function, kind): len(alike) for kind in kinds})
+        # A broken copy explains whatever else is seen, and `unexplained` nothing.
+        function, kind = max(explained, key=lambda k: (k[1] == "copy-broken", k[1] != "unexplained", explained[k]))
+        covered = [sort for sort in sorts if sort[0] == function and kind in sort[1]]
+        faults.append(Fault(kind, function, [finding for sort in covered for finding in sorts.pop(sort)]))
+    return faults
+
+
+def case_outcomes(result: Result, arm: ArmResult | None = None) -> dict[str, str]:
+    """Case id -> its worst outcome in the run, or in `arm`: wrong, broke, pass, unsupported, skipped or not run."""
+    trials, cases = (arm or result).trials, result.plan.cases
     masks = {
         "skipped": [mask for trial in trials for mask in trial.skipped.values()],
         "unsupported": [mask for trial in trials for mask in trial.unsupported.values()],
@@ -52,8 +80,8 @@ def case_outcomes(result: Result) -> dict[str, str]:
     outcomes = dict.fromkeys(cases, "not run")
     for word, each in masks.items():
         outcomes |= {cases[number]: word for number in from_mask(reduce(or_, each, 0))}
-    outcomes |= {broken.case: "broke" for broken in result.breaks if broken.case and broken.case in outcomes}
-    return outcomes | {finding.case: "wrong" for finding in result.findings if finding.case in outcomes}
+    outcomes |= {b.case: "broke" for trial in trials for b in trial.breaks if b.case and b.case in outcomes}
+    return outcomes | {f.case: "wrong" for trial in trials for f in trial.findings if f.case in outcomes}
 
 
 def support_matrix(result: Result) -> dict[tuple[str, str], dict[str, str]]:

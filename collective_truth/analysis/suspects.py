@@ -1,7 +1,7 @@
 """Who is at fault. A bad sender makes every receiver report, so findings are laid out by sender and receiver."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from collective_truth.analysis.launches import LaunchView
 from collective_truth.analysis.result import Finding, Suspect, Suspects
@@ -46,7 +46,14 @@ def likeliest_link(edges: Iterable[Edge]) -> list[Edge]:
 
 
 def find_suspects(findings: Sequence[Finding], stages: Sequence[LaunchView], nodes: list[Node], world: int) -> Suspects:
-    counted = Counter({edge: n for edge, n in edges_of(findings).items() if 0 <= min(edge) <= max(edge) < world})
+    return suspects_among(range(world), findings, stages, nodes)
+
+
+def suspects_among(
+    ranks: Collection[int], findings: Sequence[Finding], stages: Sequence[LaunchView], nodes: list[Node]
+) -> Suspects:
+    world = len(ranks)
+    counted = Counter({edge: n for edge, n in edges_of(findings).items() if all(rank in ranks for rank in edge)})
     if world < 3 or not findings:
         return Suspects(edges=dict(counted))  # between two ranks, sender, link and receiver cannot be told apart
     pairs = [stage for stage in stages if len(stage.members) == 2]

@@ -63,9 +63,8 @@ def _add_stress(
     streams = [launch.streamed for launch in launches if launch.streamed]
     if records := max(streams, key=lambda each: (any(r.wrong for r in each), each[0].calls), default=None):
         trial.stress, trial.streamed = StressTotals.of_ranks(records, stress.first_program), records[0]
-    if any(launch.says_wrong for launch in launches):
-        return
-    for launch in whole:
+    stopped_at_a_finding = not stress.keep_going and any(launch.says_wrong for launch in launches)
+    for launch in () if stopped_at_a_finding else whole:
         if len(launch.streamed) < len(launch.members):
             problems.append(f"{place}: the records of its stress programs are missing")
         elif not trial.stress.calls and not stress.brief:

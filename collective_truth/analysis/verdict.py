@@ -1,12 +1,12 @@
 """From a run's evidence to its verdict. Every doubt found here stands between the run and "clean"."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from collective_truth.analysis.effects import describe_effects
 from collective_truth.analysis.launches import LaunchView, launch_views
-from collective_truth.analysis.result import ArmResult, Result, Trial
+from collective_truth.analysis.result import ArmResult, Result, Trial, worst_verdict
 from collective_truth.analysis.script import describe_script, script_trials
 from collective_truth.analysis.suspects import find_suspects
 from collective_truth.analysis.trials import control_doubts, disbelieve_refusals, judge_controls, judge_trial, observe
@@ -14,15 +14,26 @@ from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, read_runs
 from collective_truth.plan.cases import parse_case
+from collective_truth.plan.collectives import CALLED_BY, COLLECTIVES
+from collective_truth.plan.model import DEFAULT_ROUTE
 from collective_truth.records.run import Began, Cut, Finished, GaveUp, Stopped
 
 
 def load(*paths: Path | str) -> Result:
-    """One run, from its folder or bundle, or from all its nodes' folders."""
-    runs = load_all([Path(path) for path in paths])
-    if len(runs) != 1:
+    """One run, from its folder or bundle, or from all its nodes' folders. Of doctor's runs, the first of the worst."""
+    return worst_verdict(load_whole([Path(path) for path in paths]))
+
+
+def load_whole(paths: Sequence[Path]) -> list[Result]:
+    """What one command wrote."""
+    runs = load_all(paths)
+    if len(runs) != 1 and not is_from_doctor(paths, runs):
         raise UsageError(f"expected the folders of one run, and got {len(runs)} runs")
-    return runs[0]
+    return runs
+
+
+def is_from_doctor(paths: Sequence[Path], runs: Sequence[Result]) -> bool:
+    return len(paths) == 1 and runs[0].path != paths[0]
 
 
 def load_all(paths: Sequence[Path]) -> list[Result]:
@@ -58,6 +69,8 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     result.doubts += control_doubts(result.controls, kernel_owed)
     result.doubts += _lost_trust(result)
     result.doubts += _passed_untested(result)
+    # A replay is asked for certain programs, whatever they hold.
+    result.doubts += unstreamed(result, [arm for arm in result.arms if not _has_set_programs(arm)])
     result.doubts += _unproven(result, backend) if read_logs else []
     return result
 
@@ -111,10 +124,16 @@ def _arms(evidence: Evidence, trials: list[Trial], problems: list[str]) -> list[
 def _arm_doubts(arm: ArmResult) -> Iterator[str]:
     if arm.cut and arm.counts["missing"]:
         yield f"arm {arm.name} was cut short: {arm.cut}"
-    words = {"hang": "hung", "error": "ended in an error", "missing": "are missing", "empty": "checked nothing"}
-    for outcome, verb in words.items():
+    yield from outcome_doubts(arm, _VERBS)
+
+
+_VERBS = {"hang": "hung", "error": "ended in an error", "missing": "are missing", "empty": "checked nothing"}
+
+
+def outcome_doubts(arm: ArmResult, outcomes: Iterable[str]) -> Iterator[str]:
+    for outcome in outcomes:
         if count := arm.counts[outcome]:
-            yield f"{count} of {arm.planned} trials of arm {arm.name} {verb}"
+            yield f"{count} of {arm.planned} trials of arm {arm.name} {_VERBS[outcome]}"
 
 
 def _passed_untested(result: Result) -> Iterator[str]:
@@ -135,6 +154,24 @@ def _passed_untested(result: Result) -> Iterator[str]:
         yield "an injected fault fired, and changed no result"
 
 
+def _has_set_programs(arm: ArmResult) -> bool:
+    return bool(arm.arm.stress and (arm.arm.stress.programs is not None or arm.arm.stress.script))
+
+
+def unstreamed(result: Result, arms: Sequence[ArmResult]) -> Iterator[str]:
+    """What the user named or wrote, and `stress` never called. Its isolated calls are not what was asked for."""
+    planned = {parse_case(case).call for case in result.plan.cases}
+    named = {
+        name: {row.id for row in COLLECTIVES.values() if name in (row.name, row.id)} for name in result.plan.required
+    }
+    own = {function: forms for name, function in result.functions.items() if (forms := planned & {*CALLED_BY[name]})}
+    for arm in arms:
+        if arm.arm.is_for_stress and arm.stress.calls and (arm.keeps_going or not arm.counts["wrong"]):
+            for who, forms in (named | own if arm.arm.route == DEFAULT_ROUTE else named).items():
+                if not any(arm.stress.covered[f"call:{form}"] for form in forms):
+                    yield f"{who} was not called back to back" + (f" in arm {arm.name}" if len(arms) > 1 else "")
+
+
 def _lost_trust(result: Result) -> list[str]:
     """What a kernel passed before it was caught out cannot be relied on."""
     software = [record for record in result.software if record.kernel]
@@ -147,7 +184,7 @@ def _unproven(result: Result, backend: Backend) -> list[str]:
         f"arm {arm.name}: the log does not show that {backend.title} ran"
         for arm in result.arms
         if backend.must_prove_itself
-        and any(trial.outcome == "pass" and trial.observed.library != backend.title for trial in arm.trials)
+        and any((t.outcome == "pass" or t.passed) and t.observed.library != backend.title for t in arm.trials)
     ]
 
 

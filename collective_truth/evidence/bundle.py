@@ -15,9 +15,17 @@ from typing import Any
 
 from collective_truth.backends.log_text import FRAME
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import HEADER, JOURNAL, LOG_HEADING
+from collective_truth.evidence.folder import FIRST_OF_DOCTOR, HEADER, JOURNAL, LOG_HEADING
 from collective_truth.evidence.names import HOME, Names
-from collective_truth.evidence.sources import SEAL, Source, checksum, is_evidence, open_source, seal_problems, seal_text
+from collective_truth.evidence.sources import (
+    SEAL,
+    Source,
+    checksum,
+    is_evidence,
+    open_sources,
+    seal_problems,
+    seal_text,
+)
 from collective_truth.machine.facts import is_unknown
 from collective_truth.plan.privacy import WITHHELD, Secrets, is_recordable
 
@@ -201,15 +209,17 @@ def _encoded(text: str) -> bytes:
 
 _BROKEN = re.compile(r"(.*) (has changed|has gone missing|was added) \w+ the run was sealed", re.DOTALL)
 _MATCHES_NO_FILE = "0" * 64
+_DOCTORS = re.compile(rf"({FIRST_OF_DOCTOR}|screen|confirm-\d+)/")
 
 
 def write_bundle(paths: Sequence[Path], out: Path, hide: Iterable[str], check: Callable[[], None]) -> tuple[int, Names]:
-    """Packs the folders of one run. Gives the number of files, and the names replaced in them.
+    """Packs the folders of one run, or doctor's. Gives the number of files, and the names replaced in them.
 
     Nothing is left at `out` unless `check` accepts it.
     """
-    sources = sorted(map(open_source, paths), key=lambda source: JOURNAL not in source.names)
+    sources = sorted((each for path in paths for each in open_sources(path)), key=lambda s: JOURNAL not in s.names)
     redactor = Redactor(sources, hide)
+    runs = {"": sources} if sources[0].path in paths else {f"{source.path.name}/": [source] for source in sources}
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         file = out.open("xb")
@@ -218,19 +228,23 @@ def write_bundle(paths: Sequence[Path], out: Path, hide: Iterable[str], check: C
         raise UsageError(f"cannot write {out}: {reason}") from None
     try:
         with file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
-            checksums = {}
-            for name in sorted({name for source in sources for name in source.names if _is_bundled(name)}):
-                public, copies = _public_name(name, redactor.names), [s for s in sources if name in s.names]
-                checksums[public] = checksum(_written(archive, public, redactor.file(name, copies)))
-            if SEAL in sources[0].names:
-                checksum(
-                    _written(archive, SEAL, [_resealed(checksums, sources, redactor.names).encode(errors="replace")])
-                )
+            for folder, own in runs.items():
+                _pack(archive, folder if _DOCTORS.fullmatch(folder) else redactor.names(folder), own, redactor)
         check()
     except BaseException:
         out.unlink()
         raise
     return len(archive.namelist()), redactor.names
+
+
+def _pack(archive: zipfile.ZipFile, folder: str, sources: Sequence[Source], redactor: Redactor) -> None:
+    checksums = {}
+    for name in sorted({name for source in sources for name in source.names if _is_bundled(name)}):
+        public, copies = _public_name(name, redactor.names), [s for s in sources if name in s.names]
+        checksums[public] = checksum(_written(archive, folder + public, redactor.file(name, copies)))
+    if SEAL in sources[0].names:
+        seal = _resealed(checksums, sources, redactor.names).encode(errors="replace")
+        checksum(_written(archive, folder + SEAL, [seal]))
 
 
 def _written(archive: zipfile.ZipFile, name: str, chunks: Iterable[bytes]) -> Iterator[bytes]:

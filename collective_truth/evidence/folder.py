@@ -28,6 +28,8 @@ RECEIVED = "received"
 """Rank 0's copies of what other nodes wrote."""
 COPY = "script.py"
 """What an upstream script is called, here and in the store."""
+FIRST_OF_DOCTOR = "as-is"
+"""Doctor's folder holds several run folders, and always this one."""
 LOG_HEADING = "#### collective-truth launch={launch} stream={stream}\n"
 _LOG_END = 8 << 20
 

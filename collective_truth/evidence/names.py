@@ -81,7 +81,7 @@ _ORDINARY = re.compile(
     r"root|user|admin|test|host|localhost|node|master|worker|server|client|main|default|baseline|home|of|ip|mac|uuid"
     r"|loopback|ubuntu|debian|linux|docker|python|torch|lib|dev|gpu|cpu|cuda|hip|rocm|amd|nvidia|nccl|rccl|flagcx|gloo"
     r"|lo|net|network|socket|p2p|shm|ib|ring|tree|algo|proto|channels?|coll|comm|via|version|git|info|warn|bytes|setup"
-    r"|rank|peer|cluster|plan|all|by|to|pass|fail|wrong|hang|error|correct|finding|[\W\d]+|.",
+    r"|rank|peer|cluster|runner|plan|all|by|to|pass|fail|wrong|hang|error|correct|finding|[\W\d]+|.",
     re.IGNORECASE,
 )
 _DOMAIN = r"(?:(?:\.[a-z][a-z0-9-]{0,62}){2,8}|\.(?:localdomain|local|internal|lan|cluster|com|org|net|edu))"

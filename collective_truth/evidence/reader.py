@@ -12,7 +12,7 @@ import msgspec
 
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import HEADER, JOURNAL, LOG_HEADING, RANKS, RECEIVED, Detail
-from collective_truth.evidence.sources import SEAL, Source, open_source, seal_problems
+from collective_truth.evidence.sources import SEAL, Source, open_sources, seal_problems
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.records.run import (
@@ -112,7 +112,7 @@ def read_header(source: Source) -> Header:
 def read_runs(paths: Sequence[Path]) -> list[Evidence]:
     """One entry for each distinct run. Folders of the same run, such as its nodes', are merged."""
     groups: dict[str, list[tuple[Source, Header]]] = defaultdict(list)
-    for source in map(open_source, paths):
+    for source in (source for path in paths for source in open_sources(path)):
         header = read_header(source)
         groups[header.run].append((source, header))
     return [_merge(group) for group in groups.values()]

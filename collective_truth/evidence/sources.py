@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from hashlib import sha256
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import HEADER
+from collective_truth.evidence.folder import FIRST_OF_DOCTOR, HEADER
 
 MAX_BUNDLE_BYTES = 1 << 30
 """Packed or unpacked."""
@@ -86,8 +86,9 @@ def _too_big(path: object) -> UsageError:
     return UsageError(f"{path} is too large: a bundle may hold at most {limits}")
 
 
-class Bundle(Source):
+class _Archive:
     def __init__(self, path: Path) -> None:
+        self.path = path
         if path.stat().st_size > MAX_BUNDLE_BYTES:
             raise _too_big(path)
         try:
@@ -102,26 +103,30 @@ class Bundle(Source):
             raise _too_big(path)
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise UsageError(f"{path} is not a bundle: it uses a compression whose output cannot be bounded")
-        names = [member.filename for member in members]
+        self.names = names = [member.filename for member in members]
         if any(name.startswith("/") or ".." in name.replace("\\", "/").split("/") for name in names):
             raise UsageError(f"{path} is not a bundle: it names a file outside itself")
         if len(set(names)) < len(names):
             raise UsageError(f"{path} is not a bundle: it holds two files of one name")
-        # A folder zipped by hand has its own name in front of every member.
-        headers = [name for name in names if os.path.basename(name) == HEADER]
-        if len(headers) > 1:  # reading one of them could pass over a corrupt one
-            raise UsageError(f"{path} holds {len(headers)} run folders, and a bundle holds one. Unpack it first")
-        self._prefix = headers[0].removesuffix(HEADER) if headers else ""
         self._counted: set[str] = set()
         self._lines = 0
-        super().__init__(path, [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)])
+
+    def runs(self) -> list[Source]:
+        # A folder zipped by hand has its own name in front of every member.
+        prefixes = [name.removesuffix(HEADER) for name in self.names if os.path.basename(name) == HEADER]
+        folders = [PurePosixPath(prefix) for prefix in prefixes]
+        if FIRST_OF_DOCTOR in (folder.name for folder in folders) and len({f.parent for f in folders}) == 1:
+            return _in_doctors_order(Bundle(self, self.path / PurePosixPath(each).name, each) for each in prefixes)
+        if len(prefixes) > 1:  # reading one of them could pass over a corrupt one
+            raise UsageError(f"{self.path} holds {len(prefixes)} run folders, and a bundle holds one. Unpack it first")
+        return [Bundle(self, self.path, "".join(prefixes))]
 
     def chunks(self, name: str) -> Iterator[bytes]:
         is_new = name not in self._counted
         self._counted.add(name)
         try:
             # zipfile gives no more than a member declared, whatever it really holds.
-            with self._archive.open(self._prefix + name) as file:
+            with self._archive.open(name) as file:
                 for chunk in iter(partial(file.read, _CHUNK), b""):
                     self._lines += chunk.count(b"\n") if is_new else 0
                     if self._lines > MAX_BUNDLE_LINES:
@@ -131,10 +136,41 @@ class Bundle(Source):
             raise UsageError(f"{self.path}: cannot read {name}: {error}") from None
 
 
+class Bundle(Source):
+    def __init__(self, archive: _Archive, path: Path, prefix: str) -> None:
+        self._archive, self._prefix = archive, prefix
+        super().__init__(path, [name.removeprefix(prefix) for name in archive.names if name.startswith(prefix)])
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        return self._archive.chunks(self._prefix + name)
+
+
+def is_source(path: Path) -> bool:
+    """As against a file of text. A pipe can be read only once, and is never a bundle."""
+    return path.is_dir() or any(each.is_file() and zipfile.is_zipfile(each) for each in (path, path.parent))
+
+
+def open_sources(path: Path) -> list[Source]:
+    """One run; or each of doctor's, which are named as folders are, even inside a bundle."""
+    if path.is_file():  # opening a pipe would wait for ever
+        return _Archive(path).runs()
+    if (path / FIRST_OF_DOCTOR / HEADER).exists() and not (path / HEADER).exists():
+        return _in_doctors_order(Folder(file.parent) for file in path.glob(f"*/{HEADER}"))
+    if path.is_dir():
+        return [Folder(path)]
+    if path.parent.is_file() and (named := [run for run in _Archive(path.parent).runs() if run.path == path]):
+        return named
+    raise UsageError(f"{path}: no such run folder or bundle")
+
+
+def _in_doctors_order(runs: Iterable[Source]) -> list[Source]:
+    """as-is, screen, confirm-0, ..., confirm-10."""
+    return sorted(runs, key=lambda run: (run.path.name != FIRST_OF_DOCTOR, len(run.path.name), run.path.name))
+
+
 def open_source(path: Path) -> Source:
-    if not (path.is_dir() or path.is_file()):  # opening a pipe would wait for ever
-        raise UsageError(f"{path}: no such run folder or bundle")
-    return Folder(path) if path.is_dir() else Bundle(path)
+    """Of a path that is known to be one run's."""
+    return open_sources(path)[0]
 
 
 SEAL = "SHA256SUMS"

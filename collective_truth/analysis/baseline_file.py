@@ -1,0 +1,119 @@
+"""A baseline as the YAML file that people edit and commit. docs/ci.md describes it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from collective_truth.analysis.baseline import ENTRY_KINDS, Baseline, Entry, baseline_of
+from collective_truth.analysis.patterns import expand
+from collective_truth.analysis.verdict import load
+from collective_truth.errors import UsageError
+from collective_truth.evidence.reader import MAX_WORLD
+from collective_truth.evidence.sources import is_source
+from collective_truth.plan.files import Node, read_yaml
+
+_KEYS, _OPTIONAL_KEYS = ("known", "backend", "nproc", "arms", "cases"), ("functions", "stress")
+_ENTRY_KEYS, _OPTIONAL_ENTRY_KEYS = ("reason", "kind", "case"), ("route", "arm", "stress")
+
+
+def load_baseline(path: Path) -> Baseline:
+    """From a run folder, a bundle or a file."""
+    if is_source(path):
+        return baseline_of([load(path)], str(path))
+    keys = _mapping(read_yaml(path, str(path), "baseline"), "a baseline", _KEYS, _OPTIONAL_KEYS)
+    if not (arms := keys["arms"].mapping("arms")):
+        raise keys["arms"].error("arms is empty")
+    return Baseline(
+        name=str(path),
+        entries=() if keys["known"].is_empty else tuple(map(_entry, keys["known"].items())),
+        backend=keys["backend"].text("backend"),
+        nproc=keys["nproc"].number("nproc", 1, MAX_WORLD),
+        arms={name: route.text("an arm's route") for name, route in arms.items()},
+        cases=tuple(node.parsed("cases", _exact) for node in _items(keys["cases"], "cases", "")),
+        functions=_names(keys, "functions", ()),
+        programs="stress" in keys and keys["stress"].flag("stress"),
+    )
+
+
+def _mapping(node: Node, what: str, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Node]:
+    keys = node.mapping(what, required + optional)
+    if missing := [key for key in required if key not in keys]:
+        raise node.error(f"{what} needs {', '.join(missing)}. `collective-truth baseline DIR` writes a whole one")
+    return keys
+
+
+def _items(node: Node, what: str, separators: str = ",") -> list[Node]:
+    if not (items := node.items(separators)):
+        raise node.error(f"{what} is an empty list")
+    return items
+
+
+def _names(keys: dict[str, Node], key: str, otherwise: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(node.text(key) for node in _items(keys[key], key)) if key in keys else otherwise
+
+
+def _entry(node: Node) -> Entry:
+    keys = _mapping(node, "an entry", _ENTRY_KEYS, _OPTIONAL_ENTRY_KEYS)
+    in_programs = "stress" in keys and keys["stress"].flag("stress")
+    if not (reason := " ".join(keys["reason"].text("reason").split())):
+        raise keys["reason"].error("say why this failure is accepted")
+    return Entry(
+        cases=tuple(each.parsed("case", partial(_pattern, in_programs)) for each in _items(keys["case"], "case", "")),
+        kinds=tuple(each.choice("kind", ENTRY_KINDS) for each in _items(keys["kind"], "kind")),
+        reason=reason,
+        routes=_names(keys, "route", ("*",)),
+        arms=_names(keys, "arm", ("*",)),
+        in_programs=in_programs,
+    )
+
+
+def _pattern(in_programs: bool, text: str) -> str:
+    if any(in_programs and "*" in each.partition("/")[0] for each in expand(text)):
+        raise UsageError(f"{text} would accept any collective. Name it, as in all_reduce/*")
+    return text
+
+
+def _exact(text: str) -> str:
+    if "*" in "".join(expand(text)):
+        raise UsageError("cases lists what must still be checked, so it takes no *")
+    return text
+
+
+def baseline_text(baseline: Baseline) -> str:
+    lines = [
+        "# Failures that collective-truth accepts. Anything else is new. Give each entry its real reason.",
+        "known:",
+        *(line for entry in baseline.entries for line in _entry_lines(entry)),
+        "",
+        "# What was checked. A run that checks less is not green.",
+        f"backend: {_quoted(baseline.backend)}",
+        f"nproc: {baseline.nproc}",
+        f"arms: {_quoted(baseline.arms)}",
+        *([f"functions: {_quoted(baseline.functions)}"] if baseline.functions else []),
+        *(["stress: true"] if baseline.programs else []),
+        *_listed("cases", baseline.cases, ""),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _entry_lines(entry: Entry) -> Iterator[str]:
+    yield f"  - reason: {_quoted(entry.reason)}"
+    yield f"    kind: [{', '.join(entry.kinds)}]"
+    yield f"    route: {_quoted(entry.routes)}"
+    if entry.arms != ("*",):
+        yield f"    arm: {_quoted(entry.arms)}"
+    if entry.in_programs:
+        yield "    stress: true"
+    yield from _listed("case", entry.cases, "    ")
+
+
+def _listed(key: str, patterns: tuple[str, ...], indent: str) -> Iterable[str]:
+    if len(patterns) == 1:
+        return [f"{indent}{key}: {_quoted(patterns[0])}"]
+    return [f"{indent}{key}:", *(f"{indent}  - {_quoted(pattern)}" for pattern in patterns)]
+
+
+def _quoted(value: object) -> str:
+    """JSON is YAML too."""
+    return json.dumps(value, ensure_ascii=False)
