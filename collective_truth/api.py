@@ -1,13 +1,15 @@
 """Running and reading sweeps from Python."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from collective_truth.analysis import result as judged
 from collective_truth.analysis import verdict
-from collective_truth.analysis.result import Finding
+from collective_truth.analysis.baseline_file import load_baseline
+from collective_truth.analysis.news import against
+from collective_truth.analysis.result import Finding, Suspects
 from collective_truth.conductor.job import Job
 from collective_truth.conductor.progress import Progress, for_terminal
 from collective_truth.errors import UsageError
@@ -33,7 +35,7 @@ class Result(judged.Result):
 
 
 def _public(result: judged.Result) -> Result:
-    return Result(**{field.name: getattr(result, field.name) for field in fields(result)})
+    return Result(**{each.name: getattr(result, each.name) for each in fields(result)})
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Check:
     doubts: tuple[str, ...]
     passed: int
     """Cases that passed on every rank."""
+    suspects: Suspects = field(default_factory=Suspects)
+    """The senders, receivers or links at fault, and their hosts, as in a Result."""
 
     @property
     def verdict(self) -> str:
@@ -64,9 +68,9 @@ class InconclusiveError(_NotClean):
     """Raised by `check` on every rank when it could not tell."""
 
 
-def load(*paths: Path | str) -> Result:
+def load(*paths: Path | str, baseline: Path | str | None = None) -> Result:
     """One run, from its folder or bundle, or from all its nodes' folders."""
-    return _public(verdict.load(*paths))
+    return _public(against(verdict.load(*paths), load_baseline(Path(baseline)) if baseline else None))
 
 
 def run(
@@ -93,6 +97,7 @@ def run(
     out: str | Path | None = None,
     resume: bool = False,
     trust: bool = False,
+    baseline: str | Path | None = None,
     progress: bool = False,
     _stress: Stress | None = None,
 ) -> Result:
@@ -120,10 +125,12 @@ def run(
         seed=seed,
         unsafe=unsafe or None,
         stress=_stress,
+        expects_faults=bool(baseline) or None,
     )
     request = load_request(None if plan is None else str(plan), flags)
     shown = for_terminal() if progress else Progress()
-    return _public(Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here())
+    known = load_baseline(Path(baseline)) if baseline else None
+    return _public(against(Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here(), known))
 
 
 def stress(

@@ -1,6 +1,7 @@
 """A check inside the user's own job, on its live process group."""
 
 import secrets
+import socket
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -12,20 +13,25 @@ import torch.distributed as dist
 from msgspec import field
 
 from collective_truth.analysis.result import Finding
+from collective_truth.analysis.suspects import suspects_among
 from collective_truth.analysis.trials import is_planted_bit
 from collective_truth.api import Check, CorruptionError, InconclusiveError
 from collective_truth.backends import backend_for
+from collective_truth.conductor.choice import bus_address
 from collective_truth.errors import UsageError
 from collective_truth.faults.injector import Injector, with_faults
+from collective_truth.machine.software import identity_of
 from collective_truth.memory.buffers import Memory
 from collective_truth.memory.device import Device
 from collective_truth.oracle.findings import Damage
-from collective_truth.plan.cases import Case, controls
+from collective_truth.plan.cases import PLAIN_GATHER, Case, controls
 from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.faults import parse_injection
 from collective_truth.plan.spelling import collective_names, texts
 from collective_truth.plan.suites import preflight_cases, suite_cases
+from collective_truth.records.run import Node
 from collective_truth.records.trial import Outcome
+from collective_truth.report import words
 from collective_truth.routes import Opening
 from collective_truth.routes.torch import TorchRoute, abandon, is_in_step
 from collective_truth.worker.agreement import Agreement, NoAgreement
@@ -76,19 +82,32 @@ def check(
     shares, doubts = live.run(cases, inject)
     outcome = _merge(shares, doubts or _passed_untested(shares, required, inject))
     if outcome.findings and (raises or not live.in_step):
-        first = outcome.findings[0]
-        raise CorruptionError(
-            f"{len(outcome.findings)} wrong results; {first.case}, rank {first.rank}: {first.summary}", outcome
-        )
+        raise CorruptionError(_accusation(outcome), outcome)
     if outcome.doubts and (raises or not live.in_step):
         raise InconclusiveError(outcome.doubts[0] + ("" if live.in_step else f". {_CLOSED}"), outcome)
     return outcome
 
 
+def _accusation(outcome: Check) -> str:
+    """A rank that reports wrong data may only have received it."""
+    first, suspects = outcome.findings[0], outcome.suspects
+    sources = {source for finding in outcome.findings for source in finding.sources}
+    if suspects.named:
+        named = words.some([suspect.description for suspect in suspects.named], 3)
+        lead = f"suspect: {named}; hosts to look at: {words.some(suspects.hosts)}; "
+    else:
+        lead = f"all the wrong slots came from {words.ranks(sources)}; " if len(sources) == 1 else ""
+    seen = f"such as {first.case}, seen on rank {first.rank}: {first.summary}"
+    return f"{lead}{words.count(len(outcome.findings), 'wrong result')}, {seen}"
+
+
 class _Share(msgspec.Struct):
     """One rank's part of the outcome."""
 
+    node: Node
     findings: list[Finding] = field(default_factory=list)
+    clues: list[Finding] = field(default_factory=list)
+    """From a call that was made only to find who is at fault."""
     doubts: list[str] = field(default_factory=list)
     passed: int = 0
     compared: set[str] = field(default_factory=set)
@@ -108,7 +127,7 @@ class Live:
         self._store = dist.distributed_c10d._get_process_group_store(group)
         place = (self._store, len(self._ranks), [self._rank], [self._device])
         self._route = TorchRoute(Opening(backend_for(backend), *place, overrides={**OVERRIDES, **functions}), group)
-        self._timeout, self._mine = timeout, _Share()
+        self._timeout, self._mine = timeout, _Share(_node_of(self._rank, self._device))
         self._found: list[Damage] = []
         self.in_step = True
         """The job's next call will pair with the other ranks' next."""
@@ -166,6 +185,10 @@ class Live:
                 mine.compared |= {case.call, case.collective}
             if outcome.word in ("pass", "wrong"):
                 checked.append(case)
+        if len(self._ranks) > 2 and not self._all_say(not mine.findings):
+            # No slot of a sum says whose share was wrong. In an all_gather, each has one sender and one receiver.
+            checker.trial += "/stage"
+            mine.clues = self._together(checker, PLAIN_GATHER)[1]
         checker.trial += "/control"
         for control, fault in controls(checked, kernel_used=not self._all_say(not memory.kernel_used)):
             self._plant(checker, [fault])
@@ -196,6 +219,12 @@ class Live:
         return False
 
 
+def _node_of(rank: int, device: Device) -> Node:
+    place = device.torch_device
+    buses = [] if device.is_host else [bus_address(identity_of(device.module, place.index))]
+    return Node(socket.gethostname(), [rank], [place.index or 0], {}, buses)
+
+
 def _backend_and_device(group: Any, asked: torch.device | str | None) -> tuple[str, Device]:
     """An accelerator's backend is preferred, as that is what a job's tensors go through."""
     by_kind = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
@@ -224,4 +253,6 @@ def _merge(shares: list[_Share], doubts: list[str]) -> Check:
     # A rank that merely lost its peer comes after the one that had a reason.
     own_doubts = sorted((doubt for share in shares for doubt in share.doubts), key=lambda doubt: "by peer" in doubt)
     findings = tuple(finding for share in shares for finding in share.findings)
-    return Check(findings, (*own_doubts, *doubts), min(share.passed for share in shares))
+    nodes, clues = [share.node for share in shares], [clue for share in shares for clue in share.clues]
+    suspects = suspects_among({node.ranks[0] for node in nodes}, [*findings, *clues], (), nodes)
+    return Check(findings, (*own_doubts, *doubts), min(share.passed for share in shares), suspects)

@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import json
+import socket
 
 import pytest
 from conftest import TORCHRUN, command
@@ -40,6 +41,14 @@ seen["lossy"] = outcome(functions={"all_reduce": lossy})
 seen["failing"] = outcome(functions={"all_reduce": failing}, counts=[64], dtypes=["int8"], suite="upstream")
 seen["idle"] = outcome(functions={"all_reduce": lossy}, collectives="broadcast", inject="avg-as-sum@1")
 seen["pair"] = outcome(pair, inject=["zeroed@2"]) if dist.get_rank() else None
+blamed = []
+for asked in ({}, {"collectives": "all_reduce", "suite": "upstream"}):
+    try:
+        collective_truth.check(inject=["bad-sender@2"], **asked)
+    except collective_truth.CorruptionError as error:
+        suspects = error.check.suspects
+        blamed.append([str(error)[:22], [[each.sender, each.receiver] for each in suspects.named], suspects.hosts])
+seen["blamed"] = blamed
 seen["state_kept"] = states() == before
 dist.all_reduce(total := torch.ones(1))
 json.dump({**seen, "job_goes_on": total.item()}, open(f"{sys.argv[1]}/{dist.get_rank()}.json", "w"))
@@ -55,6 +64,7 @@ def test_check_ends_alike_on_every_rank_and_leaves_the_job_alone(tmp_path):
     assert one == two and zero == {**one, "pair": None}
     assert (one["clean"], one["again"], one["state_kept"], one["job_goes_on"]) == ("clean", "clean", True, 3)
     assert one["injected"][::2] == ["CorruptionError", [1]] and one["pair"][::2] == ["CorruptionError", [2]]
+    assert one["blamed"] == [["suspect: sender rank 2", [[2, None]], [socket.gethostname()]]] * 2
     assert one["lossy"][::2] == ["CorruptionError", [0, 1, 2]]
     assert one["idle"] == ["InconclusiveError", "no case of all_reduce was checked", []]
     assert one["failing"] == ["InconclusiveError", "rank 2: RuntimeError: boom", []]

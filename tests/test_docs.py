@@ -10,9 +10,11 @@ from pathlib import Path
 import gloo_history
 import pytest
 import torch
+import yaml
 from conftest import ROOT, command
 from markdown_it import MarkdownIt
 
+from collective_truth.analysis.baseline_file import load_baseline
 from collective_truth.oracle.findings import KINDS
 from collective_truth.plan.faults import FAULTS
 from collective_truth.plan.suites import SUITES
@@ -30,22 +32,36 @@ def examples(page):
     ]
 
 
+def commands_in(language, text, folder):
+    if language == "yaml":
+        (folder / "plan.yaml").write_text(text)
+        return ["collective-truth run plan.yaml --dry-run"]
+    if language == "yaml baseline":
+        (folder / "example.yaml").write_text(text)
+        assert load_baseline(folder / "example.yaml").entries
+    if language == "yaml workflow":
+        steps = (step.get("run", "") for job in yaml.safe_load(text)["jobs"].values() for step in job["steps"])
+        return [step for step in steps if step.startswith("collective-truth")]
+    if language == "console":
+        line, _, shown = text.partition("\n")
+        assert command(*shlex.split(line)[2:], cwd=folder).out == shown
+    return {"sh": text.splitlines(), "python": [], "console": [], "yaml baseline": []}[language]
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
     for folder in ("docs", "logs"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     for language, text in examples(page):
-        if language == "yaml":
-            (tmp_path / "plan.yaml").write_text(text)
-        lines = {"sh": text.splitlines(), "yaml": ["collective-truth run plan.yaml --dry-run"], "python": []}[language]
+        lines = commands_in(language, text, tmp_path)
         for line in lines:
             program, *words = shlex.split(line, comments=True) + ["--dry-run"] * ("# on a GPU" in line)
             ran = command(*words, prefix=[sys.executable, "-m", MODULES[program]], cwd=tmp_path)
             if words == ["doctor"] and GPU_BUILD_WITHOUT_A_GPU:  # Gloo's health is no answer to a question about GPUs
                 assert ran.code == 3 and "torch sees none" in ran.out, f"{ran.out}\n{ran.err}"
             elif "runs/first" in words and gloo_history.IGNORES_REDUCE_SCATTER_OP:
-                found = re.findall(r"- (\S+): .* findings in", ran.out)
-                assert (ran.code, found) == (1, ["reduce_scatter.single"]), f"{ran.out}\n{ran.err}"
+                found = re.findall(r"Smallest: ([^/]+)", ran.out)
+                assert (ran.code, set(found)) == (1, {"reduce_scatter.single"}), f"{ran.out}\n{ran.err}"
             else:
                 assert ran.code == int((re.search(r"# exits (\d)", line) or "00")[1]), f"{line}\n{ran.out}\n{ran.err}"
         if language == "python":

@@ -18,6 +18,7 @@ COMMANDS = (
     run.selftest,
     evidence.inspect,
     evidence.figures,
+    evidence.baseline,
     evidence.bundle,
     evidence.env,
     evidence.diff,

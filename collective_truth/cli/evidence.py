@@ -1,6 +1,7 @@
 """The commands that read what was written: `bundle`, `env`, `diff`, `figures` and `inspect`."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -16,19 +17,21 @@ def bundle(
     out: Annotated[Path | None, option(help="The zip file. Default: DIR's name, here.", metavar="FILE")] = None,
     hide: Annotated[list[str] | None, option(help="Another word to replace.", metavar="WORD")] = None,
 ) -> None:
-    """Pack one run for sharing, with host names, user names, home paths and addresses replaced."""
+    """Pack one run, or doctor's, for sharing, with host names, user names, home paths and addresses replaced."""
+    from collective_truth.analysis.result import worst_verdict
     from collective_truth.analysis.summaries import conclusions
-    from collective_truth.analysis.verdict import load
+    from collective_truth.analysis.verdict import load_whole
     from collective_truth.evidence.bundle import write_bundle
     from collective_truth.report.document import printable
 
-    result = load(*folders)
-    before, verdict, out = conclusions(result), result.verdict, out or Path(f"{result.path.resolve().name}.zip")
-    del result  # a million findings are held once at a time
+    results = load_whole(folders)
+    before, verdict = list(map(conclusions, results)), worst_verdict(results).verdict
+    out = out or Path(f"{(results[0].path if len(folders) > 1 else folders[0]).resolve().name}.zip")
+    del results  # a million findings are held once at a time
 
     def check() -> None:
-        after = conclusions(load(out))
-        if changed := [what for what in before if before[what] != after[what]]:
+        pairs = zip_longest(before, map(conclusions, load_whole([out])), fillvalue=dict[str, object]())
+        if changed := {what: None for old, new in pairs for what in old | new if old.get(what) != new.get(what)}:
             raise UsageError(
                 f"no bundle was written, as it would differ from the run in: {', '.join(changed)}. The run may still "
                 "be going, its folders may contradict each other, or a replaced name may be a word that its logs need"
@@ -46,6 +49,27 @@ def bundle(
                     + (" (also an ordinary word, and kept where it reads as one)" if partly else "")
                 )
             )
+
+
+def baseline(
+    folders: options.Folders,
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The YAML file.")] = Path("baseline.yaml"),
+) -> None:
+    """Write a run's failures as known, to edit and commit. Several runs of one plan catch those that come and go."""
+    from collective_truth.analysis.baseline import baseline_of
+    from collective_truth.analysis.baseline_file import baseline_text
+    from collective_truth.analysis.verdict import load_all
+    from collective_truth.report.document import printable
+
+    text = baseline_text(baseline_of(load_all(folders), str(out)))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        reason = "it already exists, and is never overwritten" if out.exists() else error.strerror
+        raise UsageError(f"cannot write {out}: {reason}") from None
+    print(printable(f"Wrote {out}. Read it, since all that it lists is accepted; then give it to --baseline."))
 
 
 _SIDE = "A run folder, a bundle, or the saved output of env."
@@ -86,7 +110,8 @@ def figures(
 ) -> None:
     """Draw every figure that the runs allow, alone and side by side."""
     from collective_truth.analysis.verdict import load_all
-    from collective_truth.report.figures import all_plots, render
+    from collective_truth.report.figures import render
+    from collective_truth.report.figures.plots import all_plots
 
     plots = all_plots(load_all(folders))
     try:

@@ -8,7 +8,7 @@ import typer
 
 from collective_truth.cli import options
 from collective_truth.cli.options import option
-from collective_truth.cli.run import printer
+from collective_truth.cli.output import Printer
 from collective_truth.errors import UsageError, require_known
 
 ArmName = Annotated[str | None, option("--arm", help="Only this arm.")]
@@ -25,6 +25,8 @@ def replay(
     trust: options.Trust = False,
     out: options.Out = None,
     format: options.ReportFormat = "text",
+    verbose: options.Verbose = False,
+    write: options.Write = None,
 ) -> None:
     """Repeat a run, or one finding, with the same seed, arm and case."""
     from collective_truth.analysis.verdict import load
@@ -35,7 +37,7 @@ def replay(
     if (program is None and alone) or (program or 0) < 0:
         raise UsageError("--program takes a program's number, from 0; and --alone goes with it")
     programs = None if program is None else range(program if alone else 0, program + 1)
-    show, request = printer(format), replay_request(load(folder), arm, trial, case, trust, programs)
+    show, request = Printer(format, verbose, write), replay_request(load(folder), arm, trial, case, trust, programs)
     raise typer.Exit(show([Job(request, out, resume=False, progress=for_terminal()).run_here()]))
 
 
@@ -72,14 +74,16 @@ def doctor(
     timeout: Annotated[float | None, option(help="Seconds allowed for each step of a trial. Default: 30.")] = None,
     out: options.Out = None,
     format: options.TextOrJson = "text",
+    verbose: options.Verbose = False,
 ) -> None:
     """Garbage output across GPUs? Find out in about a minute whether communication is to blame."""
     from collective_truth.analysis.result import EXIT_CODES
     from collective_truth.conductor.progress import for_terminal
     from collective_truth.evidence.folder import default_folder
     from collective_truth.narrow.doctor import examine
-    from collective_truth.narrow.pages import doctor_document, doctor_json
+    from collective_truth.narrow.doctor_pages import doctor_brief, doctor_document, doctor_json, write_issue
     from collective_truth.plan.request import Request, parse_arm
+    from collective_truth.report.brief import as_screen
     from collective_truth.report.document import as_text
 
     require_known("format", format, ("text", "json"))
@@ -95,5 +99,9 @@ def doctor(
     request.check()
     switches = [parse_arm(f"switch:{text}").env for text in switch or () if text.strip()]
     diagnosis = examine(request, switches, out or default_folder("doctor"), for_terminal(failures_expected=True))
-    print(json.dumps(doctor_json(diagnosis)) if format == "json" else as_text(doctor_document(diagnosis)))
+    issue = write_issue(diagnosis)
+    if format == "json":
+        print(json.dumps(doctor_json(diagnosis, issue)))
+    else:
+        print(as_text(doctor_document(diagnosis, issue)) if verbose else as_screen(doctor_brief(diagnosis, issue)))
     raise typer.Exit(EXIT_CODES[diagnosis.verdict])

@@ -29,6 +29,17 @@ Inject = Annotated[list[str] | None, option(help="Plant a fault, such as bitflip
 Timeout = Annotated[float | None, option(help="Seconds allowed for each step of a trial. Default: 60.")]
 Out = Annotated[Path | None, option(help="The run folder. Default: a new one under runs/.")]
 ReportFormat = Annotated[str, typer.Option("--format", help="text, json, markdown, html or junit.")]
+Verbose = Annotated[bool, option("--verbose", "-v", help="The whole text report, in place of one screen.")]
+Write = Annotated[
+    list[Path] | None,
+    option(
+        "--write", help="Also write the report here, as its ending says: .txt .json .md .html .xml.", metavar="FILE"
+    ),
+]
+BaselinePath = Annotated[
+    Path | None,
+    option("--baseline", help="Known failures: a run folder, or a file from `baseline`. Exit 0 if nothing is new."),
+]
 TextOrJson = Annotated[str, typer.Option("--format", help="text or json.")]
 Trust = Annotated[bool, option("--trust", help="Allow the variables and imports in a run folder that can run code.")]
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,27 +9,12 @@ import typer
 
 from collective_truth.cli import options
 from collective_truth.cli.options import one, option
+from collective_truth.cli.output import Printer
 from collective_truth.errors import UsageError, require_known
 
 if TYPE_CHECKING:
-    from collective_truth.analysis.result import Result
     from collective_truth.conductor.cluster import Cluster
     from collective_truth.conductor.job import Job
-
-
-def printer(format: str) -> Callable[[Sequence["Result"]], int]:
-    """Prints results and gives their exit code. The format is checked now, before any slow work."""
-    from collective_truth.report.data import worst_verdict
-    from collective_truth.report.formats import FORMATS
-
-    render = FORMATS[require_known("format", format, FORMATS)]
-
-    def show(results: Sequence["Result"]) -> int:
-        sys.stdout.write(render(results) + "\n")
-        sys.stdout.flush()
-        return worst_verdict(results).exit_code
-
-    return show
 
 
 def run(
@@ -60,7 +44,10 @@ def run(
     resume: options.Resume = False,
     trust: options.Trust = False,
     dry_run: options.DryRun = False,
+    baseline: options.BaselinePath = None,
     format: options.ReportFormat = "text",
+    verbose: options.Verbose = False,
+    write: options.Write = None,
 ) -> None:
     """Sweep arms over cold starts, and check every rank. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
     given = SimpleNamespace(**locals())
@@ -95,7 +82,10 @@ def stress(
     resume: options.Resume = False,
     trust: options.Trust = False,
     dry_run: options.DryRun = False,
+    baseline: options.BaselinePath = None,
     format: options.ReportFormat = "text",
+    verbose: options.Verbose = False,
+    write: options.Write = None,
 ) -> None:
     """Make random calls back to back, and check every one. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
     given = SimpleNamespace(**locals())
@@ -123,6 +113,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
         inject=tuple(given.inject or ()),
         imports=tuple(given.imports or ()),
         unsafe=given.unsafe or None,
+        expects_faults=bool(given.baseline) or None,
         **{name: getattr(given, name) for name in ("device", "nproc", "repeats", "cold", "timeout", "seed")},
         **own,
     )
@@ -132,7 +123,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
     from collective_truth.conductor.launchers import outer_place, take_part
     from collective_truth.conductor.progress import for_terminal
 
-    show, place = printer(given.format), outer_place()
+    show, place = Printer(given.format, given.verbose, given.write, given.baseline), outer_place()
     job = Job(request, out, given.resume, for_terminal(), repeatable(sys.argv[1:]), given.trust)
     if place and nproc not in (None, place.world, place.local_ranks):
         raise UsageError(f"--nproc is {nproc}, but the launcher started {place.world} ranks. Leave --nproc out")
@@ -147,7 +138,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
         raise typer.Exit(show([job.run_here()]))
 
 
-def _conduct(job: "Job", cluster: "Cluster", show: Callable[[Sequence["Result"]], int]) -> int:
+def _conduct(job: "Job", cluster: "Cluster", show: Printer) -> int:
     """On rank 0, under the user's launcher. The other ranks wait for this exit code."""
     from collective_truth.cli.failures import exit_code_of
 
@@ -158,18 +149,29 @@ def _conduct(job: "Job", cluster: "Cluster", show: Callable[[Sequence["Result"]]
     return exit_code_of(work)
 
 
+_VERBOSE = ("--verbose", "-v")
+
+
 def repeatable(words: list[str]) -> list[str]:
     """The command, without what must differ when it is run again."""
-    dropped = ("--out", "--seed", "--format")
+    dropped, words = ("--out", "--seed", "--format", "--write", "--baseline"), [w for w in words if w not in _VERBOSE]
     pairs = zip(["", *words], words, strict=False)
     return [word for before, word in pairs if before not in dropped and word.partition("=")[0] not in dropped]
 
 
-def report(folders: options.Folders, format: options.ReportFormat = "text") -> None:
+def report(
+    folders: options.Folders,
+    baseline: options.BaselinePath = None,
+    format: options.ReportFormat = "text",
+    verbose: options.Verbose = False,
+    write: options.Write = None,
+) -> None:
     """Recompute the verdict from raw records. Folders of the same run, such as its nodes', are merged."""
-    from collective_truth.analysis.verdict import load_all
+    from collective_truth.analysis.verdict import is_from_doctor, load_all
+    from collective_truth.narrow.doctor_pages import DOCTOR_FORMATS
 
-    raise typer.Exit(printer(format)(load_all(folders)))
+    show, results = Printer(format, verbose, write, baseline), load_all(folders)
+    raise typer.Exit(show(results, DOCTOR_FORMATS if is_from_doctor(folders, results) and not baseline else None))
 
 
 def selftest(

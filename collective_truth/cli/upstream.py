@@ -11,7 +11,8 @@ import typer
 from collective_truth.cli import options
 from collective_truth.cli.failures import guarded
 from collective_truth.cli.options import one, option
-from collective_truth.cli.run import printer, repeatable
+from collective_truth.cli.output import Printer
+from collective_truth.cli.run import repeatable
 from collective_truth.errors import UsageError, require_known
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ def run(
     unsafe: Annotated[bool, option("--unsafe", help="Also run arms that may corrupt data by design.")] = False,
     out: options.Out = None,
     format: options.ReportFormat = "text",
+    verbose: options.Verbose = False,
+    write: options.Write = None,
 ) -> int:
     """Run a kept script, unmodified, over a plan's arms. The verdict and the exit code are the script's own claim."""
     from collective_truth.conductor.progress import for_terminal
@@ -105,7 +108,7 @@ def run(
         timeout=timeout,
         unsafe=unsafe or None,
     )
-    script, request, show = kept(name), load_request(plan, flags), printer(format)
+    script, request, show = kept(name), load_request(plan, flags), Printer(format, verbose, write)
     return show([run_script(script, request, out, for_terminal(), repeatable(sys.argv[1:]))])
 
 

@@ -12,17 +12,16 @@ from collective_truth.conductor.launchers import local_cluster
 from collective_truth.conductor.progress import Progress
 from collective_truth.conductor.sweep import Sweep
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import require_unused
+from collective_truth.evidence.folder import FIRST_OF_DOCTOR, require_unused
 from collective_truth.plan.model import DEFAULT_START_TIMEOUT, HUNG_EARLIER, Arm, Stress
 from collective_truth.plan.request import Request
 from collective_truth.plan.suites import serving_cases
 from collective_truth.records.trial import program_in
 
-BASELINE = "as-is"
 TRIALS = 8
 SIGNIFICANCE = 0.01
 _MOST_TRIALS = 120
-_TIMEOUT = 30.0
+TIMEOUT = 30.0
 _STRESS = Stress(seconds=0.3, brief=True)
 """In each trial."""
 
@@ -33,11 +32,24 @@ class Diagnosis:
     first: Result | None = None
     obstacle: str | None = None
     comparisons: list[Result] = field(default_factory=list)
-    workaround: Mapping[str, str] | None = None
+
+    @staticmethod
+    def of(runs: Sequence[Result]) -> "Diagnosis":
+        """From its folder's runs: it rests on nothing else."""
+        return Diagnosis(runs[0].path.parent, runs[0], comparisons=list(runs[1:]))
+
+    @property
+    def runs(self) -> list[Result]:
+        return [self.first, *self.comparisons] if self.first else []
+
+    @property
+    def workaround(self) -> Mapping[str, str] | None:
+        duels = (run for run in self.comparisons if run.plan.name.startswith("doctor-confirm") and not run.stopped)
+        return next((duel.arms[1].arm.env for duel in duels if _supports_switch(duel)), None)
 
     @property
     def verdict(self) -> str:
-        verdicts = [result.verdict for result in (self.first, *self.comparisons) if result]
+        verdicts = [result.verdict for result in self.runs]
         return "corrupt" if "corrupt" in verdicts else verdicts[0] if verdicts else "inconclusive"
 
     @property
@@ -70,7 +82,7 @@ def examine(
         return replace(diagnosis, obstacle="one rank communicates with nobody")
     request = replace(request, cases=tuple(case.id for case in serving_cases()), locate=False)
     if request.timeout is None:
-        request = replace(request, timeout=_TIMEOUT, start_timeout=DEFAULT_START_TIMEOUT)
+        request = replace(request, timeout=TIMEOUT, start_timeout=DEFAULT_START_TIMEOUT)
     request.resolved_arms(nproc)
     with local_cluster(nproc) as cluster:
         try:
@@ -80,9 +92,14 @@ def examine(
 
         def run(name: str, switches: Sequence[Mapping[str, str]], trials: int) -> Result:
             # Once a hang is the answer, the full timeout is not spent on it again.
-            patience = max(1.0, (request.timeout or _TIMEOUT) / 10) if diagnosis.hang else None
+            patience = max(1.0, (request.timeout or TIMEOUT) / 10) if diagnosis.hang else None
             arms = [
-                Arm(" ".join(map("=".join, switch.items())) or BASELINE, trials, dict(switch), case_timeout=patience)
+                Arm(
+                    " ".join(map("=".join, switch.items())) or FIRST_OF_DOCTOR,
+                    trials,
+                    dict(switch),
+                    case_timeout=patience,
+                )
                 for switch in switches
             ]
             if not diagnosis.first or _failed_in_programs(diagnosis.first):
@@ -92,7 +109,7 @@ def examine(
             )
             return Sweep(cluster, stack, plan, progress, until_hang=not name.startswith("confirm")).run(folder / name)
 
-        diagnosis.first = first = run(BASELINE, [{}], TRIALS)
+        diagnosis.first = first = run(FIRST_OF_DOCTOR, [{}], TRIALS)
         if first.stopped or not failed(first.arms[0]):
             return diagnosis
         if hang := diagnosis.hang:
@@ -117,7 +134,6 @@ def examine(
             )
             diagnosis.comparisons.append(duel)
             if duel.stopped or _supports_switch(duel):
-                diagnosis.workaround = None if duel.stopped else switch
                 break
     return diagnosis
 

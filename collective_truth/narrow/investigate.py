@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,10 +13,11 @@ from collective_truth.conductor.choice import choose_stack
 from collective_truth.conductor.launchers import local_cluster
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import default_folder, require_unused
-from collective_truth.narrow.lab import Lab
+from collective_truth.narrow.lab import Lab, OutOfTime
 from collective_truth.narrow.replay import replay_request
 from collective_truth.narrow.shrink import ProgramShrinker, Shrinker, Shrunk, choose_target
 from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
+from collective_truth.plan.request import Request
 
 _MOST_SCRIPT_RUNS = 5
 
@@ -28,6 +30,9 @@ class Investigation:
     script_fails: bool | None = None
     script_says: str = ""
     perf_command: str | None = None
+    function: str | None = None
+    """The user's own, where the failing call went to one."""
+    fails_without_function: bool | None = None
 
     @property
     def complete(self) -> bool:
@@ -63,6 +68,10 @@ def investigate(
             shrunk = Shrinker(lab, target, [result.plan.cases[n] for n in result.plan.order(target.trial)], say).run()
         else:
             shrunk = ProgramShrinker(lab, target, trial, result.plan, say).run()
+        made = (shrunk.setup.case, *(shrunk.setup.earlier if shrunk.setup.program else ()))
+        own = (result.function_in(target.arm, each.id) for each in made if target.case or shrunk.setup.program)
+        function = next(filter(None, own), None) if shrunk.reproduced else None
+        fails_without = _try_without_function(lab, shrunk, say) if function else None
     if not shrunk.reproduced:
         return Investigation(shrunk, chosen.inject)
     folder.mkdir(parents=True, exist_ok=True)
@@ -76,5 +85,23 @@ def investigate(
         if ran.outcome == target.outcome:
             break
     says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)
-    command = perf_command(shrunk.setup, stack.backend)
-    return Investigation(shrunk, chosen.inject, script, ran.outcome == target.outcome, says, command)
+    command = None if function and not fails_without else perf_command(shrunk.setup, stack.backend)
+    fails = ran.outcome == target.outcome
+    return Investigation(shrunk, chosen.inject, script, fails, says, command, function, fails_without)
+
+
+def _try_without_function(lab: Lab, shrunk: Shrunk, say: Callable[[str], None]) -> bool | None:
+    """Whether the library fails by itself. Until now every probe went through the function, that of Gloo too."""
+    say("trying it with torch's own call")
+    bare, fails = replace(lab, request=replace(lab.request, imports=())), None
+    asked_of_gloo, shrunk.fails_on_gloo = shrunk.fails_on_gloo is not None, None
+    with suppress(OutOfTime):
+        fails = bare.fails(shrunk.setup)
+        if lab.stack.backend == "gloo":
+            shrunk.fails_on_gloo = fails
+        elif asked_of_gloo:
+            shrunk.fails_on_gloo = bare.fails(
+                shrunk.setup, stack=choose_stack(lab.cluster, Request(backends=("gloo",)))
+            )
+    shrunk.trials = bare.trials_run
+    return fails

@@ -1,24 +1,13 @@
-"""What `shrink` and `doctor` print."""
+"""What `shrink` prints."""
 
 import shlex
 from dataclasses import asdict
 from typing import Any
 
-from collective_truth.narrow.doctor import Diagnosis
 from collective_truth.narrow.investigate import Investigation
-from collective_truth.plan.privacy import recorded_value
 from collective_truth.plan.schedule import describe
 from collective_truth.report import words
-from collective_truth.report.coverage import not_tested
-from collective_truth.report.data import result_json
 from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, bullets
-from collective_truth.report.problems import breaks_section, findings_section
-
-_ANSWERS = {"corrupt": "communication corrupts data", "clean": "no fault seen", "inconclusive": "could not test"}
-_NOT_COVERED = (
-    "An engine's own all-reduce, which bypasses the library: try vLLM's or SGLang's --disable-custom-all-reduce.",
-    "The model's kernels, quantisation and graphs, and faults that need hours or a loaded GPU.",
-)
 
 
 def shrink_json(investigation: Investigation) -> dict[str, Any]:
@@ -38,6 +27,8 @@ def shrink_json(investigation: Investigation) -> dict[str, Any]:
         "arm": found.target.arm,
         "case": found.setup.case.id if found.target.case or found.setup.program else None,
         "injected": investigation.injected,
+        "function": investigation.function,
+        "fails_without_function": investigation.fails_without_function,
         **{name: getattr(found, name) for name in answers + more},
         "monotonic": None if larger is None else not larger,
         "earlier_calls": [case.id for case in found.setup.earlier],
@@ -81,6 +72,10 @@ def shrink_document(investigation: Investigation) -> Document:
         title = words.count(len(setup.program), "call") + (", again and again" if setup.calls > 1 else "")
         answers = {question: answers[question] for question in ("fewest ranks", "variables needed")}
         lead += bullets(list(map(describe, setup.program)), most=20)
+    if function := investigation.function:
+        title = f"your function {function}, in {title}"
+        answers = {"fails with torch's own call in its place": investigation.fails_without_function, **answers}
+        title += "; torch's own call fails too" if investigation.fails_without_function else ""
     why = "the fault was planted by this tool" if investigation.injected else "it needs more than the script does"
     said = f"It was run, and fails: {investigation.script_says}"
     script: list[Block] = [
@@ -97,80 +92,5 @@ def shrink_document(investigation: Investigation) -> Document:
             Section(
                 "In nccl-tests or rccl-tests", [Code(investigation.perf_command)] if investigation.perf_command else []
             ),
-        ],
-    )
-
-
-def _hangs(diagnosis: Diagnosis) -> bool:
-    return diagnosis.verdict == "inconclusive" and diagnosis.hang is not None
-
-
-def _diagnosed(diagnosis: Diagnosis) -> str:
-    return "communication hangs" if _hangs(diagnosis) else _ANSWERS[diagnosis.verdict]
-
-
-def _reason(diagnosis: Diagnosis) -> str | None:
-    if diagnosis.verdict != "inconclusive" or diagnosis.first is None:
-        return diagnosis.obstacle
-    if broken := diagnosis.hang or next(iter(diagnosis.first.breaks), None):
-        place = f"in {broken.case}" if broken.case else f"in the phase {broken.phase}"
-        return f"{place}: {broken.reason}" if diagnosis.hang else f"it failed {place}: {broken.reason}"
-    return diagnosis.first.doubts[0]
-
-
-def _workaround(diagnosis: Diagnosis) -> dict[str, str] | None:
-    return {name: recorded_value(name, value) for name, value in (diagnosis.workaround or {}).items()} or None
-
-
-def _export(diagnosis: Diagnosis) -> str | None:
-    switch = _workaround(diagnosis)
-    return f"export {shlex.join(map('='.join, switch.items()))}" if switch else None
-
-
-def _not_covered(diagnosis: Diagnosis) -> list[str]:
-    return [*_NOT_COVERED, *not_tested(diagnosis.first)] if diagnosis.first else []
-
-
-def doctor_json(diagnosis: Diagnosis) -> dict[str, Any]:
-    return {
-        "verdict": diagnosis.verdict,
-        "answer": _diagnosed(diagnosis),
-        "reason": _reason(diagnosis),
-        "workaround": _workaround(diagnosis),
-        "export": _export(diagnosis),
-        "not_covered": _not_covered(diagnosis),
-        "runs": [result_json(result) for result in (diagnosis.first, *diagnosis.comparisons) if result],
-    }
-
-
-def doctor_document(diagnosis: Diagnosis) -> Document:
-    reason, first, export = _reason(diagnosis), diagnosis.first, _export(diagnosis)
-    joint = ", " if _hangs(diagnosis) else ", because "
-    title = _diagnosed(diagnosis).capitalize() + (joint + reason.removesuffix(".") if reason else "") + "."
-    if first is None:
-        return Document(title, [], [])
-    rows = [
-        [result.path.name, arm.name, str(arm.ran), str(arm.ran - arm.counts["pass"]), words.percent(arm.bound)]
-        for result in (first, *diagnosis.comparisons)
-        for arm in result.arms
-    ]
-    advice: list[Block] = (
-        [Paragraph("The counts show no known switch to avoid it, so none is offered.")] if diagnosis.comparisons else []
-    )
-    if export:
-        advice = [
-            Paragraph("The fault was not observed with this set, in turns with trials that failed without it:"),
-            Code(export),
-        ]
-    findings = findings_section(first, most=3)
-    return Document(
-        title,
-        [Paragraph(words.caption(first)), Paragraph(f"Evidence: {diagnosis.folder}")],
-        [
-            Section("Workaround", advice),
-            Section("Cold starts", [Table(["run", "settings", "trials", "failed", "wrong at most (95%)"], rows)]),
-            findings,
-            breaks_section(first),
-            Section("Not covered", bullets(_not_covered(diagnosis))),
         ],
     )

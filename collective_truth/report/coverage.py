@@ -1,13 +1,19 @@
 """The sections on what a run did and did not cover."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from collective_truth.analysis.result import Result, StressTotals, upper_bound
-from collective_truth.analysis.summaries import digest_disagreements, digests_by_case, support_matrix, unchecked_cases
+from collective_truth.analysis.summaries import (
+    case_outcomes,
+    digest_disagreements,
+    digests_by_case,
+    support_matrix,
+    unchecked_cases,
+)
 from collective_truth.backends import backend_for
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
 from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES
@@ -123,17 +129,21 @@ _AS_STREAMED: dict[tuple[str, object], str] = {
 }
 
 
-def _untested_transports(result: Result) -> Iterator[str]:
+Gap = tuple[str, str]
+"""What was not tested: in a word or two, and in a sentence."""
+
+
+def _untested_transports(result: Result) -> Iterator[Gap]:
     seen = {name.partition("/")[0] for trial in result.trials for name in trial.observed.transports}
     names = {"P2P": "P2P", "SHM": "shared memory", "NET": "the network"}
-    if seen and (absent := [text for name, text in names.items() if name not in seen]):
+    if seen and (absent := ", ".join(text for name, text in names.items() if name not in seen)):
         why = " Ranks shared a GPU." if result.shared_device else ""
-        yield f"Transports that no log shows: {', '.join(absent)}.{why}"
+        yield absent, f"Transports that no log shows: {absent}.{why}"
     elif result.shared_device and not seen:
-        yield "Transports between GPUs: ranks shared one."
+        yield "transports between GPUs", "Transports between GPUs: ranks shared one."
 
 
-def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> Iterator[str]:
+def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> Iterator[Gap]:
     """From the cases and calls that were really checked."""
 
     def absent(field: str, known: Iterable[Any]) -> list[Any]:
@@ -162,25 +172,42 @@ def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> I
         axes["In calls back to back"] = [manner for manner in MANNERS if not streamed("manner", manner)]
     else:
         axes["Also"].append("many calls back to back")
-    yield from (f"{title}: {', '.join(values)}." for title, values in axes.items() if values)
-    yield f"Slots of more than {words.count(max([stress.largest, *(case.count for case in cases)]), 'element')}."
+    for title, values in ((title, ", ".join(values)) for title, values in axes.items() if values):
+        yield values if title == "Also" else f"some {title.lower().removeprefix('in ')}", f"{title}: {values}."
+    yield (
+        "larger sizes",
+        f"Slots of more than {words.count(max([stress.largest, *(case.count for case in cases)]), 'element')}.",
+    )
 
 
 def not_tested(result: Result) -> Iterator[str]:
+    return (sentence for _, sentence in _gaps(result))
+
+
+def untested_topics(result: Result) -> list[str]:
+    """Cases that were planned and not checked come first."""
+    outcomes = Counter(case_outcomes(result).values())
+    counted = (words.count(outcomes[word], f"{word} case") for word in ("unsupported", "skipped") if outcomes[word])
+    return [*counted, *(topic for topic, _ in _gaps(result) if topic)]
+
+
+def _gaps(result: Result) -> Iterator[Gap]:
     plan = result.plan
-    yield from ["Communication: there was one rank."] if plan.nproc == 1 else _untested_transports(result)
+    if plan.nproc == 1:
+        yield "communication", "Communication: there was one rank."
+    else:
+        yield from _untested_transports(result)
     if plan.device == "cpu":
-        yield "Any GPU, and any GPU library."
+        yield "any GPU", "Any GPU, and any GPU library."
     if len(result.nodes) == 1:
-        yield f"More than one node, or any world size but {plan.nproc}."
+        yield "more nodes", f"More than one node, or any world size but {plan.nproc}."
     checked = from_mask(reduce(or_, (arm.checked for arm in result.arms)))
     yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], result.stress, plan.nproc)
     for word in ("unsupported", "skipped"):
         for reason, names in unchecked_cases(result, word).items():
             named = words.some(names, 1 if word == "unsupported" else 12)
-            yield f"{words.count(len(names), 'case')} {word} ({reason}): {named}."
-    software = result.software
-    idle = {function for record in software for function in record.idle_overrides.values()}
-    yield from (f"{function}, in trials where no checked case called it." for function in sorted(idle))
+            yield "", f"{words.count(len(names), 'case')} {word} ({reason}): {named}."
+    idle = {function for record in result.software for function in record.idle_overrides.values()}
+    yield from ((function, f"{function}, in trials where no checked case called it.") for function in sorted(idle))
     if caveat := backend_for(plan.backend).caveat:
-        yield caveat
+        yield "", caveat

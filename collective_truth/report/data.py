@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
-from collective_truth.analysis.result import OUTCOMES, ArmResult, Break, Finding, Result, StressTotals
+from collective_truth.analysis.result import (
+    OUTCOMES,
+    ArmResult,
+    Break,
+    Finding,
+    News,
+    Result,
+    StressTotals,
+    worst_verdict,
+)
 from collective_truth.analysis.summaries import (
     bug_for,
     case_outcomes,
@@ -28,17 +37,12 @@ MAX_LISTED = 20_000
 """Findings. Of more than this, only those that kept their detail are listed; all are counted."""
 
 
-def worst_verdict(results: Sequence[Result]) -> Result:
-    return min(results, key=lambda result: ("corrupt", "inconclusive", "clean").index(result.verdict))
-
-
 def results_json(results: Sequence[Result]) -> dict[str, Any]:
     runs = [result_json(result) for result in results]
     if len(runs) == 1:
         return runs[0]
-    merged = {
-        key: [{**row, "folder": run["folder"]} for run in runs for row in run[key]] for key in ("arms", "findings")
-    }
+    lists = ["arms", "findings", *(["new_findings"] if results[0].news else [])]
+    merged = {key: [{**row, "folder": run["folder"]} for run in runs for row in run[key]] for key in lists}
     return {"verdict": worst_verdict(results).verdict, **merged, "runs": runs}
 
 
@@ -77,6 +81,22 @@ def result_json(result: Result) -> dict[str, Any]:
         "not_tested": [] if script else list(not_tested(result)),
         "notes": [*result.notes, *suspects.notes],
         "nodes": to_builtins(result.nodes),
+        **(_news(result, result.news) if result.news else {}),
+    }
+
+
+def _news(result: Result, news: News) -> dict[str, Any]:
+    return {
+        "new_findings": [_finding(result, finding) for finding in news.findings[:MAX_LISTED]],
+        "baseline": {
+            "path": news.baseline,
+            "nothing_new": news.verdict == "clean",
+            "new_findings_total": len(news.findings),
+            "new_breaks": list(map(_break, news.breaks)),
+            "newly_unsupported": news.unsupported,
+            "no_longer_checked": news.unchecked,
+            **{name: getattr(news, name) for name in ("known", "fixed", "doubts", "void")},
+        },
     }
 
 

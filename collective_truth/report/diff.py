@@ -1,11 +1,12 @@
 """A comparison of two machines or runs, as a document and as JSON."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from collective_truth.analysis.diff import Diff, Side
+from collective_truth.analysis.diff import CaseChange, Diff, Side
 from collective_truth.analysis.result import ArmResult
 from collective_truth.analysis.summaries import arm_verdict
 from collective_truth.report import words
@@ -15,6 +16,8 @@ from collective_truth.report.run import headline, observed_words
 
 _SIGNIFICANT = 0.05
 _WIDEST_CELL = 60
+_MOST_CASES = 20
+"""Of each change."""
 
 
 def diff_document(diff: Diff) -> Document:
@@ -26,6 +29,7 @@ def diff_document(diff: Diff) -> Document:
     arms = [[pair.name, _arm(pair.a), _arm(pair.b), ("CHANGED" if pair.changed else "")] for pair in diff.arms]
     support = [[*cell, *outcomes] for cell, outcomes in diff.support.items()]
     sections = [
+        Section("Cases that ended differently", _cases(diff)),
         Section("Why the outcomes may differ", [*map(Paragraph, _reading(diff))]),
         Section("Runs that would separate the causes", _experiments(diff)),
         Section("Arms", _table(["arm", "A", "B", ""], arms)),
@@ -35,8 +39,35 @@ def diff_document(diff: Diff) -> Document:
         Section("Unknown on either side", _pairs(facts.unknown)),
         Section("The same", _table(["fact", "both"], [list(fact) for fact in facts.same.items()])),
     ]
-    outcomes = {None: "", True: "The outcomes differ. ", False: "The outcomes are the same. "}[diff.outcomes_differ]
-    return Document(outcomes + tally, lead, [section for section in sections if section.blocks])
+    return Document(_outcomes(diff) + tally, lead, [section for section in sections if section.blocks])
+
+
+def _by_change(diff: Diff) -> dict[str, list[CaseChange]]:
+    """What broke comes first."""
+    grouped: dict[str, list[CaseChange]] = defaultdict(list)
+    for each in sorted(diff.cases, key=lambda each: (each.change != "broke", each.change != "mended")):
+        grouped[each.change].append(each)
+    return grouped
+
+
+def _outcomes(diff: Diff) -> str:
+    if diff.outcomes_differ is None:
+        return ""
+    if not diff.outcomes_differ:
+        shared = f", in the {words.count(diff.cases_compared, 'case')} that both planned"
+        return f"The outcomes are the same{shared if diff.cases_compared else ', but no case can be compared'}. "
+    changes = [f"{words.count(len({c.case for c in alike}), 'case')} {how}" for how, alike in _by_change(diff).items()]
+    return f"The outcomes differ{'. From A to B: ' if changes else ''}{'; '.join(changes)}. "
+
+
+def _cases(diff: Diff) -> list[Block]:
+    groups = _by_change(diff).values()
+    rows = [
+        [each.change, each.case, *each.outcomes, each.arm or "any"] for alike in groups for each in alike[:_MOST_CASES]
+    ]
+    left_out = len(diff.cases) - len(rows)
+    more = [Paragraph(f"And {left_out:,} more; --format json lists them.")] if left_out else []
+    return [*_table(["", "case", "A", "B", "arm"], rows), *more]
 
 
 def _introduction(name: str, side: Side) -> str:
@@ -108,6 +139,8 @@ def diff_json(diff: Diff) -> dict[str, Any]:
         "not_ruled_out": diff.not_ruled_out,
         "chance": diff.chance,
         "arms": [{"name": pair.name, "verdicts": pair.verdicts, "changed": pair.changed} for pair in diff.arms],
+        "cases_compared": diff.cases_compared,
+        "cases": [{**asdict(each), "change": each.change} for each in diff.cases],
         "support": [
             {"collective": call, "op": op or None, "dtype": dtype, "outcomes": outcomes}
             for (call, op, dtype), outcomes in diff.support.items()

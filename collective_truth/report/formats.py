@@ -3,75 +3,38 @@
 import html
 import json
 from base64 import b64encode
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from collective_truth.analysis.result import ArmResult, Result
-from collective_truth.analysis.summaries import arm_verdict
+from collective_truth.analysis.result import WORST_FIRST, Result, worst_verdict
+from collective_truth.evidence.bundle import Redactor
+from collective_truth.evidence.sources import open_source
 from collective_truth.plan.privacy import Secrets
-from collective_truth.report import words
-from collective_truth.report.data import results_json, worst_verdict
-from collective_truth.report.document import as_text, printable
-from collective_truth.report.markdown import as_markdown
+from collective_truth.report.brief import as_screen, run_brief
+from collective_truth.report.data import results_json
+from collective_truth.report.document import Document, as_text, printable
+from collective_truth.report.junit import as_junit
+from collective_truth.report.markdown import as_markdown, redacted
 from collective_truth.report.run import headline, run_document
 
-_TAGS = {"corrupt": "failure", "inconclusive": "error"}
-_MAX_LINES = 20
+Renderer = Callable[[Sequence[Result]], str]
+BRIEF = "brief"
+"""What `text` is on the command line, without --verbose."""
 
 
-def as_junit(results: Sequence[Result]) -> str:
-    """A suite for each run, with a test for each arm. Many doubts belong to no arm, so the verdict has a test too."""
-    root = Element("testsuites", name="collective-truth")
-    root.extend([_suite(result) for result in results])
-    for element in (root, *root):
-        tags = Counter(inner.tag for inner in element.iter())
-        element.attrib |= {"tests": str(tags["testcase"]), "failures": str(tags["failure"])}
-        element.attrib |= {"errors": str(tags["error"]), "skipped": "0"}
-    for element in root.iter():  # XML 1.0 cannot hold most control characters, even escaped
-        element.attrib = {name: printable(value) for name, value in element.attrib.items()}
-        element.text = element.text and printable(element.text, keep="\n")
-    indent(root)
-    return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, encoding="us-ascii").decode()
+def as_issue(results: Sequence[Result], documents: Sequence[Document]) -> str:
+    """Markdown is for posting in public, so it loses the names that a bundle loses."""
+    names = Redactor([open_source(result.path) for result in results]).names
+    return as_markdown(*(redacted(document, names) for document in documents))
 
 
-def _suite(result: Result) -> Element:
-    plan = result.plan
-    name = plan.name + (" (INJECTED)" if plan.injections else "")
-    suite = Element("testsuite", name=name, time=f"{result.seconds or 0:.3f}")
-    properties = SubElement(suite, "properties")
-    facts = {"verdict": result.verdict, "stack": words.caption(result), "injected": " ".join(plan.injections)}
-    for key, value in {**facts, "seed": str(plan.seed), "folder": str(result.path)}.items():
-        SubElement(properties, "property", name=key, value=value)
-    test = SubElement(suite, "testcase", classname=name, name="verdict", time="0")
-    _mark(test, result.verdict, headline(result), result.doubts)
-    for arm in result.arms:
-        seconds = sum(trial.seconds for trial in arm.trials)
-        test = SubElement(suite, "testcase", classname=name, name=f"arm {arm.name}", time=f"{seconds:.3f}")
-        tally = ", ".join(f"{count} {outcome}" for outcome, count in arm.counts.items() if count)
-        _mark(test, arm_verdict(arm), f"of {words.count(arm.planned, 'trial')}: {tally}", _what_went_wrong(arm))
-    SubElement(suite, "system-out").text = as_text(run_document(result))
-    return suite
+def _issue_on_runs(results: Sequence[Result]) -> str:
+    worst_first = sorted(results, key=lambda result: WORST_FIRST.index((result.news or result).verdict))
+    return as_issue(results, list(map(run_document, worst_first)))
 
 
-def _mark(test: Element, verdict: str, message: str, lines: Iterable[str]) -> None:
-    if verdict != "clean":
-        shown = list(islice(rest := iter(lines), _MAX_LINES))
-        more = [f"and {left} more"] if (left := sum(1 for _ in rest)) else []
-        SubElement(test, _TAGS[verdict], type=verdict, message=message).text = "\n".join(shown + more)
-
-
-def _what_went_wrong(arm: ArmResult) -> Iterator[str]:
-    for f in (finding for trial in arm.trials for finding in trial.findings):
-        yield f"trial {f.trial}, rank {f.rank}, {f.case}: {f.kind}: {f.summary}"
-    for b in (broken for trial in arm.trials for broken in trial.breaks):
-        yield f"trial {b.trial}, {words.ranks(b.origin)}, {b.case or b.phase}: {b.outcome}: {b.message}"
-
-
-def as_html(results: Sequence[Result]) -> str:
-    """One self-contained page: no scripts, and nothing to fetch."""
+def as_html(results: Sequence[Result], summary: Document | None = None) -> str:
+    """One self-contained page: no scripts, and nothing to fetch. A `summary` of all the runs comes before them."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     from collective_truth.report.figures import inline_figures  # slow to import
@@ -89,16 +52,18 @@ def as_html(results: Sequence[Result]) -> str:
         {
             "verdict": result.verdict,
             "document": run_document(result),
-            "figures": [(alt, b64encode(png).decode()) for alt, png in inline_figures(result)],
+            "figures": {kind: (alt, b64encode(png).decode()) for kind, (alt, png) in inline_figures(result).items()},
         }
         for result in results
     ]
+    first = [{"verdict": worst_verdict(results).verdict, "document": summary, "figures": {}}] if summary else []
     injected = "INJECTED. " if any(result.plan.injections for result in results) else ""
-    page = pages.get_template("page.html").render(title=injected + headline(worst_verdict(results)), runs=runs)
+    title = injected + (summary.title if summary else headline(worst_verdict(results)))
+    page = pages.get_template("page.html").render(title=title, runs=first + runs, several=len(runs) > 1 and not summary)
     return page.encode("ascii", "xmlcharrefreplace").decode()  # right whatever the encoding of standard output
 
 
-def _without_old_secrets(render: Callable[[Sequence[Result]], str], results: Sequence[Result]) -> str:
+def without_old_secrets(render: Renderer, results: Sequence[Result]) -> str:
     """The first release recorded values that are now withheld."""
     text = render(results)
     for result in (each for each in results if each.header.format == 1):
@@ -109,11 +74,12 @@ def _without_old_secrets(render: Callable[[Sequence[Result]], str], results: Seq
     return text
 
 
-_RENDERERS: dict[str, Callable[[Sequence[Result]], str]] = {
+_RENDERERS: dict[str, Renderer] = {
+    BRIEF: lambda results: "\n\n".join(as_screen(run_brief(result)) for result in results),
     "text": lambda results: "\n\n".join(as_text(run_document(result)) for result in results),
     "json": lambda results: json.dumps(results_json(results)),
-    "markdown": lambda results: "\n\n".join(as_markdown(run_document(result)) for result in results),
+    "markdown": _issue_on_runs,
     "html": as_html,
     "junit": as_junit,
 }
-FORMATS = {name: partial(_without_old_secrets, render) for name, render in _RENDERERS.items()}
+FORMATS: dict[str, Renderer] = {name: partial(without_old_secrets, render) for name, render in _RENDERERS.items()}

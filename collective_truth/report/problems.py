@@ -1,16 +1,65 @@
 """The sections on what went wrong: findings, hangs and errors, and who is at fault."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from collective_truth.analysis.result import Break, Finding, Result
-from collective_truth.analysis.summaries import FindingGroup, group_findings
+from collective_truth.analysis.result import Break, Finding, Result, Suspects
+from collective_truth.analysis.summaries import Fault, FindingGroup, bug_for, find_faults, group_findings, size_of
 from collective_truth.oracle.findings import KINDS
+from collective_truth.plan.cases import parse_case
 from collective_truth.report import words
 from collective_truth.report.document import Block, Bullets, Code, Item, Paragraph, Section, Table, bullets
 
 _MAX_GROUPS = 20
 _MAX_STACKS = 4
 _MAX_TABLE_RANKS = 16
+_MAX_FAULTS = 8
+_DAMAGE = KINDS | {"unexplained": "the output holds values that no known mistake would give"}
+
+
+def faults_section(result: Result) -> Section:
+    items = fault_items(result, result.findings)
+    return Section("What is wrong", [Bullets(items[:_MAX_FAULTS])] if items else [])
+
+
+def fault_items(result: Result, findings: Sequence[Finding]) -> list[Item]:
+    """Each fault once, however many calls it spoils."""
+    return [_fault_item(result, fault) for fault in find_faults(result, findings)]
+
+
+def _fault_item(result: Result, fault: Fault) -> Item:
+    findings, smallest = fault.findings, min(fault.findings, key=lambda finding: (not finding.parts, size_of(finding)))
+    ranks, sources = {f.rank for f in findings}, {source for f in findings for source in f.sources}
+    sender = f", in data from {words.ranks(sources)}" if len(sources) == 1 and sources != ranks else ""
+    who = f"In your function {fault.function}, on" if fault.function else "On"
+    text = f"{who} {words.ranks(ranks)}{sender}: {_DAMAGE[fault.kind]}."
+    details = [
+        f"{words.count(len(findings), 'finding')} ({fault.kind}) {'; '.join(_extent(result, findings))}.",
+        f"Smallest: {smallest.case}"
+        + (f", call {smallest.place.call} of program {smallest.place.program}" if smallest.place else ""),
+    ]
+    own, others = bug_for(result, smallest), (bug_for(result, finding) for finding in findings if finding.parts)
+    if bug := own or next(filter(None, others), None):
+        details.append(f"{'Looks' if own else 'Some look'} like a public report: {bug.title}")
+    return Item(text, details, bug.url if bug else None)
+
+
+def _extent(result: Result, findings: Sequence[Finding]) -> Iterator[str]:
+    """Where they are, and what they share that the plan's other cases do not."""
+    cases = [parse_case(case) for case in dict.fromkeys(finding.case for finding in findings if finding.collective)]
+    collectives = list(dict.fromkeys(case.collective for case in cases))
+    few = ", ".join(collectives) if len(collectives) <= 3 else words.count(len(collectives), "collective")
+    yield f"in {few}" if cases else "outside the cases"
+    planned = list(map(parse_case, result.plan.cases))
+    for name in ("dtype", "op", "layout", "values", "mode", "group") if len(cases) > 1 else ():
+        seen = dict.fromkeys(getattr(case, name) for case in cases)
+        most = 1 if name in ("dtype", "op") else 3
+        if None not in seen and len(seen) <= most and any(getattr(case, name) not in seen for case in planned):
+            yield f"{name} {' or '.join(seen)}"
+    if len(result.arms) > 1:
+        arms = list(dict.fromkeys(finding.arm for finding in findings))
+        yield "under every arm" if len(arms) == len(result.arms) else f"under {words.some(arms, 3)}"
 
 
 def findings_section(result: Result, most: int = _MAX_GROUPS) -> Section:
@@ -18,7 +67,7 @@ def findings_section(result: Result, most: int = _MAX_GROUPS) -> Section:
     blocks: list[Block] = [Bullets([_finding_item(result, group) for group in groups[:most]])] if groups else []
     if len(groups) > most:
         blocks.append(Paragraph(f"And {len(groups) - most} more groups; --format json lists them."))
-    return Section("Findings, the smallest failing case first", blocks)
+    return Section("Findings, the smallest failing case first", blocks, figure="corruption")
 
 
 def _finding_item(result: Result, group: FindingGroup) -> Item:
@@ -33,11 +82,13 @@ def _finding_item(result: Result, group: FindingGroup) -> Item:
     if place := smallest.place:
         details.append(f"It was call {place.call} of program {place.program}: {place.how}")
         details += [f"{back} before: {call}" for back, call in enumerate(reversed(place.before[-3:]), 1)]
+    if function := result.function_in(smallest.arm, smallest.case):
+        details.append(f"The call went to your function {function}.")
     if smallest.kind == "copy-broken" and smallest.collective:
         details.append(f"On this rank {KINDS['copy-broken']}.")
     if group.bug:
         details.append(f"Looks like a public report: {group.bug.title}")
-    return Item(text, details, group.bug.url if group.bug else None, words.replay_command(result, smallest))
+    return Item(text, details, group.bug.url if group.bug else None, words.replay(result, smallest))
 
 
 def _evidence(finding: Finding) -> list[str]:
@@ -50,22 +101,33 @@ def _evidence(finding: Finding) -> list[str]:
     return lines
 
 
-def breaks_section(result: Result) -> Section:
+def _like_breaks(breaks: Sequence[Break]) -> list[list[Break]]:
     groups: dict[object, list[Break]] = defaultdict(list)
-    for broken in result.breaks:
+    for broken in breaks:
         groups[broken.outcome, broken.phase, (broken.case or "").partition("/")[0], broken.origin].append(broken)
+    return list(groups.values())
+
+
+def _break_item(result: Result, like: list[Break]) -> Item:
+    first, arms = like[0], words.some(list(dict.fromkeys(broken.arm for broken in like)))
+    place = f"case {first.case}" if first.case else f"phase {first.phase}"
+    if function := result.function_in(first.arm, first.case):
+        place = f"your function {function}, {place}"
+    text = (
+        f"{first.outcome} in {place}, from {words.ranks(first.origin)}: {words.count(len(like), 'time')}, under {arms}"
+    )
+    return Item(text, list(dict.fromkeys([*first.reason.splitlines(), *first.message.splitlines()[:3]])))
+
+
+def break_items(result: Result, breaks: Sequence[Break]) -> list[Item]:
+    """With only the telling part of each message."""
+    return [replace(_break_item(result, like), details=like[0].reason.splitlines()) for like in _like_breaks(breaks)]
+
+
+def breaks_section(result: Result) -> Section:
     blocks: list[Block] = []
-    for like in list(groups.values())[:_MAX_GROUPS]:
-        first = like[0]
-        arms = words.some(list(dict.fromkeys(broken.arm for broken in like)))
-        place = f"case {first.case}" if first.case else f"phase {first.phase}"
-        times = words.count(len(like), "time")
-        text = f"{first.outcome} in {place}, from {words.ranks(first.origin)}: {times}, under {arms}"
-        blocks.append(
-            Bullets([Item(text, list(dict.fromkeys([*first.reason.splitlines(), *first.message.splitlines()[:3]])))])
-        )
-        if first.outcome == "hang":
-            blocks += _stacks(first)
+    for like in _like_breaks(result.breaks)[:_MAX_GROUPS]:
+        blocks += [Bullets([_break_item(result, like)]), *(_stacks(like[0]) if like[0].outcome == "hang" else [])]
     return Section("Hangs and errors", blocks)
 
 
@@ -79,10 +141,14 @@ def _stacks(broken: Break) -> list[Block]:
     return [Code(f"{words.ranks(ranks)}:\n{stack}") for stack, ranks in list(by_stack.items())[:_MAX_STACKS]]
 
 
+def suspect_lines(suspects: Suspects) -> list[str]:
+    how = "confirmed in groups of two" if suspects.confirmed else "not confirmed in groups of two"
+    return [*(f"{suspect.description}, {how}" for suspect in suspects.named), *suspects.notes]
+
+
 def suspects_section(result: Result) -> Section:
     suspects, world = result.suspects, result.plan.nproc
-    how = "confirmed in groups of two" if suspects.confirmed else "not confirmed in groups of two"
-    blocks = bullets([*(f"{suspect.description}, {how}" for suspect in suspects.named), *suspects.notes])
+    blocks = bullets(suspect_lines(suspects))
     if suspects.hosts:
         blocks += [Paragraph("Hosts to look at (nothing has been drained):"), Code(",".join(suspects.hosts))]
     if suspects.edges and 2 < world <= _MAX_TABLE_RANKS:
@@ -91,4 +157,4 @@ def suspects_section(result: Result) -> Section:
             Paragraph("Wrong slots, by sender (rows) and receiver (columns):"),
             Table(["", *map(str, range(world))], rows),
         ]
-    return Section("Who is at fault", blocks)
+    return Section("Who is at fault", blocks, figure="links")

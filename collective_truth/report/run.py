@@ -1,15 +1,15 @@
 """The report on one run, ours or a script's, and on a plan that has not run."""
 
 import json
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from collective_truth.analysis.result import OUTCOMES, ArmResult, Finding, Result
+from collective_truth.analysis.result import OUTCOMES, WORST_FIRST, ArmResult, Finding, Result
+from collective_truth.analysis.summaries import arm_verdict
+from collective_truth.analysis.verdict import unstreamed
 from collective_truth.machine.compare import describe_groups, group_alike
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import without_secrets
 from collective_truth.records.run import Pin
@@ -21,8 +21,9 @@ from collective_truth.report.coverage import (
     tuning_section,
     untested_section,
 )
-from collective_truth.report.document import Block, Code, Document, Paragraph, Section, Table, as_text, bullets
-from collective_truth.report.problems import breaks_section, findings_section, suspects_section
+from collective_truth.report.document import Block, Command, Document, Paragraph, Section, Table, as_text, bullets
+from collective_truth.report.news import news_headline, news_sections
+from collective_truth.report.problems import breaks_section, faults_section, findings_section, suspects_section
 
 
 def script_headline(result: Result, script: Pin, starts: str) -> str:
@@ -63,6 +64,7 @@ def script_sections(result: Result) -> list[Section]:
     return [Section("The script", bullets(lines)), Section("What it claimed", bullets(claims))]
 
 
+_FEW_ARMS = 24
 _COLD = {
     "fork": "forked from a parent that had only imported torch",
     "exec": "each a fresh interpreter",
@@ -99,17 +101,11 @@ def _thin_coverage(result: Result) -> Iterator[str]:
     if result.stress.refused > result.stress.calls:
         yield f"{words.count(result.stress.refused, 'more call')} were refused"
     cases = list(map(parse_case, result.plan.cases))
-    software = result.software
-    own = {name: f for record in software for name, f in (record.overrides | record.idle_overrides).items()}
     meant = {
-        function: [n for n, case in enumerate(cases) if name in case.row.functions] for name, function in own.items()
+        function: [n for n, case in enumerate(cases) if name in case.row.functions]
+        for name, function in result.functions.items()
     }
-    if result.plan.arms[0].is_for_stress:
-        asked = {function: CALLED_BY.get(name, []) for name, function in own.items()}
-        asked |= {name: [case.call for case in cases if case.is_of(name)] for name in result.plan.required}
-        for who, forms in asked.items():
-            if not all(any(arm.stress.covered[f"call:{form}"] for form in forms) for arm in result.arms):
-                yield f"{who} was not called back to back{' in every arm' if len(result.arms) > 1 else ''}"
+    yield from unstreamed(result, result.arms)
     # The cases of stress ask for every dtype and op, many of which no library has.
     whole = {} if result.plan.arms[0].is_for_stress else {"the library": list(range(len(cases)))}
     for who, numbers in (meant | whole).items():
@@ -121,34 +117,44 @@ def _thin_coverage(result: Result) -> Iterator[str]:
             return
 
 
-def run_document(result: Result) -> Document:
-    lead: list[Block] = []
-    if result.plan.injections:
-        planted = words.some(result.plan.injections)
-        lead.append(Paragraph(f"INJECTED: {planted}. These faults were planted; this reproduces no bug.", strong=True))
+def extent(result: Result) -> str:
     checked = f"{words.count(result.cases_checked, 'case')} and {words.size(result.bytes_checked)} checked"
     if script := result.header.script:
         checked = f"every outcome is the script's own claim ({script.name}; sees: {script.sees})"
-    lead += [
+    return f"Plan {result.plan.name}: {checked}."
+
+
+def injection_notice(result: Result) -> list[Block]:
+    notice = f"INJECTED: {words.some(result.plan.injections)}. These faults were planted; this reproduces no bug."
+    return [Paragraph(notice, strong=True)] if result.plan.injections else []
+
+
+def run_document(result: Result) -> Document:
+    script = result.header.script
+    lead = [
+        *([Paragraph(news_headline(result.news), strong=True)] if result.news else []),
+        *injection_notice(result),
         Paragraph(words.caption(result)),
-        Paragraph(f"Plan {result.plan.name}: {checked}. Evidence: {result.path}"),
+        Paragraph(f"{extent(result)} Evidence: {result.path}"),
     ]
     sections = [
+        *news_sections(result),
+        *(script_sections(result) if script else [faults_section(result)]),
+        suspects_section(result),
         Section(
             "Why this run cannot be called clean" if result.verdict != "corrupt" else "Also", bullets(result.doubts)
         ),
-        arms_section(result),
-        *(script_sections(result) if script else [findings_section(result)]),
-        suspects_section(result),
+        Section("To repeat it", list(_repeat(result))),
+        *([] if script else [findings_section(result)]),
         breaks_section(result),
+        arms_section(result),
         stress_section(result),
-        Section("Controls", bullets(list(_controls(result)))),
+        Section("Controls", bullets(list(control_lines(result))), figure="faults"),
         *([] if script else [matrix_section(result)]),
         tuning_section(result),
         digests_section(result),
-        Section("Stack", bullets([*stack_lines(result), *result.notes], most=40)),
+        stack_section(result),
         *([] if script else [untested_section(result)]),
-        Section("To repeat it", [Code(command) for command in _repeat(result)]),
     ]
     return Document(headline(result), lead, [section for section in sections if section.blocks])
 
@@ -166,6 +172,8 @@ def observed_words(arm: ArmResult) -> str:
 
 
 def arms_section(result: Result) -> Section:
+    """Of many arms, those that failed come first."""
+    worst_first = sorted(result.arms, key=lambda arm: WORST_FIRST.index(arm_verdict(arm)))
     rows = [
         [
             arm.name,
@@ -175,26 +183,36 @@ def arms_section(result: Result) -> Section:
             observed_words(arm),
             " ".join([arm.arm.asked, *(f"(inject {spec})" for spec in arm.arm.inject)]).strip() or "-",
         ]
-        for arm in result.arms
+        for arm in (worst_first if len(result.arms) > _FEW_ARMS else result.arms)
     ]
+    table = Table(["arm", "trials", *OUTCOMES, "rate at most", "observed", "asked"], rows)
+    title = "Arms (rate: the 95% upper bound on cold starts that go wrong)"
+    return Section(title, [table, *bullets(arm_notes(result), most=40)], figure="arms")
+
+
+def arm_notes(result: Result) -> list[str]:
     arms_by_note: dict[str, list[str]] = defaultdict(list)
     for arm in result.arms:
         for note in arm.notes:
             arms_by_note[note].append(arm.name)
-    notes = [f"{words.some(names, 8)}: {note}" for note, names in arms_by_note.items()]
-    table = Table(["arm", "trials", *OUTCOMES, "rate at most", "observed", "asked"], rows)
-    return Section("Arms (rate: the 95% upper bound on cold starts that go wrong)", [table, *bullets(notes, most=40)])
+    return [f"{words.some(names, 8)}: {note}" for note, names in arms_by_note.items()]
 
 
-def _controls(result: Result) -> Iterator[str]:
+def control_lines(result: Result) -> Iterator[str]:
     for verb, caught in (("caught", True), ("MISSED", False)):
         if ranks := [control.rank for control in result.controls if control.caught == caught]:
             yield f"A bit flipped on purpose, outside the counted trials, was {verb} on {words.ranks(ranks)}."
 
 
-def stack_lines(result: Result) -> Iterator[str]:
+def stack_section(result: Result) -> Section:
+    return Section("Stack", bullets([*_stack_lines(result), *result.notes], most=40))
+
+
+def _stack_lines(result: Result) -> Iterator[str]:
     plan, facts = result.plan, result.fingerprint
     software = result.software
+    torch = facts.get("torch.version", "unknown")
+    yield f"collective-truth {result.header.version}; {words.library(result)}; torch {torch}"
     shown = ("os.name", "os.kernel", "cpu.model", "gpu.0.driver", "torch.cuda", "torch.hip", "python.version")
     yield "; ".join(f"{key} {facts[key]}" for key in shown if facts.get(key, "none") != "none") or "No fingerprint."
     loaded = {(path, digest) for record in software for path, digest in record.libraries.items() if digest}
@@ -217,12 +235,12 @@ def stack_lines(result: Result) -> Iterator[str]:
     yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}.{seed}"
 
 
-def _repeat(result: Result) -> Iterator[str]:
+def _repeat(result: Result) -> Iterator[Command]:
     command, ours = result.header.command, not result.header.script
     if command:
-        yield shlex.join(["collective-truth", *command, *([f"--seed={result.plan.seed}"] if ours else [])])
+        yield words.ours(*words.with_paths(command), *([f"--seed={result.plan.seed}"] if ours else []))
     if ours:
-        yield words.replay_command(result)
+        yield words.replay(result)
 
 
 def preview(plan: Plan, format: str) -> str:

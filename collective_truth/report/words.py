@@ -1,12 +1,14 @@
 """Phrases that every report and figure must say alike."""
 
-import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from collective_truth.analysis.result import Finding, Result
 from collective_truth.backends import backend_for
 from collective_truth.backends.base import Observed
+from collective_truth.plan.privacy import Portable
 from collective_truth.records.spans import to_spans
+from collective_truth.report.document import Command
 
 
 def count(number: int, noun: str) -> str:
@@ -67,12 +69,31 @@ def caption(result: Result) -> str:
     return f"{library(result)}, torch {torch}, {count(result.plan.nproc, 'rank')} on {hardware(result)}; {injected}"
 
 
-def replay_command(result: Result, finding: Finding | None = None) -> str:
-    words = ["collective-truth", "replay", str(result.path)]
+def ours(*words: str, purpose: str = "") -> Command:
+    return Command(["collective-truth", *words], purpose)
+
+
+def path_word(path: Path) -> str:
+    """One that cannot be taken for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def with_paths(words: Iterable[str]) -> list[str]:
+    """Recorded words, with this machine's paths in place of the placeholders."""
+    return list(map(Portable(cwd=".").restore, words))
+
+
+def replay(result: Result, finding: Finding | None = None) -> Command:
+    words = []
     if finding:
-        words += [f"--arm={finding.arm}", f"--trial={finding.trial}"]
+        # An arm that is named after a path or a secret has a placeholder in its name.
+        words += [f"--arm={finding.arm}"] * ("<" not in finding.arm) + [f"--trial={finding.trial}"]
         if finding.place:
             words.append(f"--program={finding.place.program}")
         elif finding.collective:
             words.append(f"--case={finding.case}")
-    return shlex.join(words)
+    return ours("replay", path_word(result.path), *words)
+
+
+def replay_command(result: Result, finding: Finding | None = None) -> str:
+    return replay(result, finding).text

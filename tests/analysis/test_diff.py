@@ -80,6 +80,17 @@ def test_different_outcomes_name_every_confounded_axis(clean_run, corrupt_run):
         assert all(phrase in text for phrase in ("INJECTED", "are confounded", "Raise --repeats", "CHANGED"))
 
 
+def test_two_corrupt_runs_are_compared_case_by_case(sweep):
+    cases = {"all_gather": "all_gather.list/int8/n=4", "scatter": "scatter/int8/n=4/root=0"}
+    runs = (sweep(cases=tuple(cases.values()), inject=(f"bitflip@1:only={name}",)) for name in cases)
+    diff = diff_sides(*(load_side(run.path) for run in runs))
+    assert {each["case"]: each["change"] for each in diff_json(diff)["cases"]} == {
+        cases["all_gather"]: "mended",
+        cases["scatter"]: "broke",
+    }
+    assert DIFF_FORMATS["text"](diff).startswith("The outcomes differ. From A to B: 1 case broke; 1 case mended.")
+
+
 def test_a_name_or_an_install_path_is_no_axis():
     a = {"host.name": "a", "library.l.path": "/a", "library.l.sha256": "1", "gpu.0.driver": "1", "gpu.0.name": "x"}
     b = {"host.name": "b", "library.l.path": "/b", "library.l.sha256": "1", "gpu.0.driver": "2", "gpu.0.name": "y"}

@@ -90,7 +90,7 @@ def test_no_secret_reaches_the_folder_a_bundle_or_any_format(tmp_path):
         "env: {HF_TOKEN: s3cret1}\nmatrix:\n  HTTPS_PROXY: ['http://me:s3cret2@a', 'http://me:s3cret3@a']\n"
     )
     inherited = {"NCCL_HOOK": "https://a/b?t=s3cret4", "NCCL_HEADER": "Bearer s3cret6", "MY_PASSWORD": "s3cret7"}
-    words = [*TINY, "--case=broadcast/int8/n=1/root=0", "--import=telltale.py", "--repeats=1", "--seed=0"]
+    words = [*TINY, "--case=broadcast/int8/n=1/root=0", "--import=telltale.py", "--repeats=1", "--seed=0", "-v"]
     for out, more in (("a", ["plan.yaml"]), ("b", ["--arm", "b:HF_TOKEN='s3cret 8' NCCL_ALGO=Ring"])):
         ran = command("run", *more, *words, "--out", out, cwd=tmp_path, env=inherited)
         result = load(tmp_path / out)

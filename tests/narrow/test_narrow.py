@@ -2,16 +2,19 @@
 
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import gloo_history
 import pytest
 from conftest import command
 
-from collective_truth import load
+from collective_truth import __version__, load
 from collective_truth.backends import GLOO
 from collective_truth.conductor.resume import risks
+from collective_truth.narrow.doctor import Diagnosis
+from collective_truth.narrow.doctor_pages import doctor_document
 from collective_truth.narrow.lab import Setup
-from collective_truth.narrow.shrink import fewest
+from collective_truth.narrow.shrink import choose_target, fewest
 from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
 from collective_truth.plan.cases import PLAIN_GATHER, parse_case
 from collective_truth.plan.model import Arm, PlannedCall
@@ -76,6 +79,9 @@ def test_a_size_that_is_refused_has_not_passed(sweep, tmp_path):
     assert all(control.caught for control in result.controls)
     found = shrink(result, tmp_path, "--trust").json
     assert (found["largest_passing"], found["smallest_failing"], found["script_fails"]) == (56, 64, True)
+    assert found["function"].endswith("choosy.all_reduce")
+    assert (found["fails_without_function"], found["fails_on_gloo"]) == (False, False)
+    assert doctor_document(Diagnosis.of([result])).title == f"Your function {found['function']} corrupts data."
 
 
 def test_a_strangers_code_runs_only_with_consent(sweep, tmp_path):
@@ -172,6 +178,19 @@ def test_doctor_offers_a_switch_only_when_the_counts_support_it(tmp_path, fault,
     ran = command("doctor", "--backend=gloo", "--inject", fault, *switches, "--format=json", "--out", tmp_path)
     assert (ran.code, ran.json["export"]) == (code, export)
     assert "own all-reduce" in ran.json["not_covered"][0]
+    issue = Path(ran.json["issue"]).read_text()
+    assert f"collective-truth {__version__}" in issue and f"--inject={fault} {' '.join(switches)}\n" in issue
+    if export:
+        assert issue.startswith("## Communication corrupts data.") and export in issue
+        assert_other_commands_take(tmp_path, export)
+
+
+def assert_other_commands_take(folder, export):
+    assert command("bundle", folder, "--out", folder / "all.zip").code == 0
+    ran = command("report", folder / "all.zip")
+    assert ran.code == 1 and export in ran.out and len(ran.out.splitlines()) < 24
+    assert load(folder / "all.zip/confirm-0").arms[1].counts["pass"] == 8
+    assert choose_target(load(folder), None, None).arm == "as-is"
 
 
 def test_doctor_says_why_it_could_not_test(tmp_path):

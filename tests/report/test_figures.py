@@ -46,9 +46,12 @@ def test_the_command_draws_what_the_runs_allow(clean_run, corrupt_run, tmp_path)
     assert [(row["pass"], row["bound"], row["channels"]) for row in rows] == [(2, "78%", "1"), (2, "78%", "2")]
 
 
-def test_inline_figures_are_small_and_described(clean_run):
-    (alt, png), _ = inline_figures(load(clean_run))
-    assert alt.startswith("CLEAN") and "no injected faults" in alt
+def test_a_page_gets_only_the_figures_that_say_something(clean_run, corrupt_run):
+    clean, corrupt = load(clean_run), load(corrupt_run)
+    assert inline_figures(clean) == {}
+    figures = inline_figures(replace(corrupt, arms=[*corrupt.arms, clean.arms[1]]))
+    alt, png = figures["arms"]
+    assert set(figures) == {"arms", "corruption"} and alt.startswith("CORRUPT") and "INJECTED" in alt
     assert embedded(png)["kind"] == "arms" and len(png) < 100_000
 
 

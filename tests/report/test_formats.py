@@ -7,14 +7,24 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
-from conftest import command
+from conftest import ROOT, command
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from collective_truth.analysis.verdict import load
 from collective_truth.plan.model import Arm
-from collective_truth.report.document import Bullets, Code, Document, Item, Paragraph, Section, Table, printable
+from collective_truth.report.document import (
+    Bullets,
+    Code,
+    Command,
+    Document,
+    Item,
+    Paragraph,
+    Section,
+    Table,
+    printable,
+)
 from collective_truth.report.formats import FORMATS
 from collective_truth.report.markdown import as_markdown
 
@@ -41,7 +51,7 @@ def tokens(markdown):
 
 
 def everywhere(text):
-    blocks = [Paragraph(text), Bullets([Item(text, [text], command=text)]), Table([text, "b"], [[text, "d"]])]
+    blocks = [Paragraph(text), Bullets([Item(text, [text])]), Table([text, "b"], [[text, "d"]])]
     return as_markdown(Document(text, [Paragraph(text, strong=True)], [Section(text, [*blocks, Code(text)])]))
 
 
@@ -61,6 +71,13 @@ def test_any_text_stays_text_in_every_place_of_a_markdown_report(text):
         assert "".join(child.content for child in inline.children).split() == printable(text).split()
         assert not any(GITHUB_WOULD_ACT_ON.search(child.content) for child in inline.children if child.type == "text")
     assert parsed[-1].content == printable(text, keep="\n") + "\n"
+
+
+def test_a_command_stays_one_piece_of_code():
+    line = Command(["x", HOSTILE])
+    parsed = tokens(as_markdown(Document("t", [Bullets([Item("i", command=line)]), line], [])))
+    spans = [child.content for token in parsed for child in token.children or () if child.type == "code_inline"]
+    assert [*spans, parsed[-1].content.strip()] == [printable(line.text)] * 2
 
 
 def test_markdown_has_what_a_maintainer_asks_for(corrupt_run):
@@ -84,6 +101,12 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(hostile, clean_run):
     assert "The worst of 2 runs: INJECTED. CORRUPT" in page.text
 
 
+def test_the_page_leads_with_the_finding(hostile):
+    page = FORMATS["html"]([hostile])
+    assert page.index("On rank 1: one or two bits") < page.index("<img") < page.index("<table")
+    assert page.count("<img") == 1 and "rank-0-only" not in page
+
+
 def junit(*results):
     return ElementTree.fromstring(FORMATS["junit"](results))
 
@@ -94,23 +117,31 @@ def tally(element):
 
 def test_junit_is_well_formed_whatever_the_plan_says(hostile, clean_run):
     root = junit(load(clean_run), hostile)
-    assert [tally(element) for element in (root, *root)] == [[5, 2, 0], [3, 0, 0], [2, 2, 0]]
+    assert [tally(element) for element in (root, *root)] == [[30, 3, 0], [27, 0, 0], [3, 3, 0]]
     assert root[1].get("name") == f"{printable(HOSTILE)} (INJECTED)"
     assert "rank 1, all_gather.single/float32/n=4: flipped-bits" in root.find(".//*[@name='arm odd']/failure").text
+
+
+def test_junit_has_a_test_for_each_case_and_groups_too_many():
+    layouts, standard = junit(load(ROOT / "logs/gloo-layouts"), load(ROOT / "logs/nccl-standard"))
+    assert tally(layouts)[0] == 2 + 288 and layouts.get("skipped") == "60"
+    assert layouts.find("*[@name='broadcast/float32/n=48/root=0/layout=strided/side=both']/failure") is not None
+    assert tally(standard)[0] < 1000 and tally(standard)[1] == 2 + 4
+    assert standard.find("*[@name='all_reduce/bfloat16/*/op=premul_sum']/failure") is not None
 
 
 def test_junit_is_not_green_when_every_trial_passed_but_the_run_is_in_doubt(clean_run, copy_of):
     folder = copy_of(clean_run)
     (folder / "ranks/0000.log").write_text("added\n")
     root = junit(load(folder))
-    assert tally(root) == [3, 0, 1]
+    assert tally(root) == [27, 0, 1]
     assert "has changed" in root.find(".//*[@name='verdict']/error").text
 
 
 def test_junit_marks_arms_whose_trials_are_missing(clean_run, copy_of):
     folder = copy_of(clean_run)
     (folder / "ranks/0001.jsonl").unlink()
-    assert tally(junit(load(folder))) == [3, 0, 3]
+    assert tally(junit(load(folder))) == [27, 0, 3]
 
 
 @pytest.mark.parametrize("format", ["text", "json", "markdown", "junit"])

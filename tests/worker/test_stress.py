@@ -67,6 +67,13 @@ def rare(sweep, tmp_path_factory):
     return sweep(**SUMS, arms=arms, stress=Stress(seconds=600), imports=imports)
 
 
+def test_what_was_named_or_written_must_be_called_back_to_back(sweep, tmp_path):
+    cases = ("all_reduce/float32/n=8/op=sum", "broadcast/int8/n=8/root=0")
+    result = sweep(cases=cases, stress=Stress(calls=600), imports=library(tmp_path, declines="calls > 1"))
+    assert result.verdict == "inconclusive" and result.stress.calls >= 600
+    assert [doubt.rpartition(".")[2] for doubt in result.doubts] == ["all_reduce was not called back to back"] * 2
+
+
 def test_it_stops_at_the_first_finding_and_names_the_calls_before(rare):
     (finding,) = rare.findings
     assert (finding.rank, finding.kind, len(finding.place.before)) == (1, "flipped-bits", 8)

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image, PngImagePlugin
 
 from collective_truth.analysis.result import Result
-from collective_truth.report.figures.plots import Plot, all_plots
+from collective_truth.report.figures.plots import Plot, plants_each_fault, plot_of
 
 DATA_KEY = "collective-truth"
 _PIXELS_KEY = "collective-truth pixels"
@@ -56,6 +56,9 @@ def render(plot: Plot) -> bytes:
     return encode(draw(plot), plot)
 
 
-def inline_figures(result: Result) -> list[tuple[str, bytes]]:
-    """Alt text and PNG of every figure that this one run allows."""
-    return [(plot.alt, render(plot)) for plot in all_plots([result]).values()]
+def inline_figures(result: Result) -> dict[str, tuple[str, bytes]]:
+    """Kind -> alt text and PNG, of the figures that tell more of this run than its tables do."""
+    arms_differ = len({frozenset((+arm.counts).items()) for arm in result.arms}) > 1
+    kinds = ["corruption", "links", "faults" if plants_each_fault(result) else "arms" if arms_differ else None]
+    plots = (plot_of(kind, [result]) for kind in kinds if kind)
+    return {plot.kind: (plot.alt, render(plot)) for plot in plots if plot}
