@@ -105,6 +105,7 @@ def run(
     for name, switch in (("unsafe", unsafe), ("resume", resume), ("trust", trust)):
         if isinstance(switch, str):  # "no" would count as true
             raise UsageError(f"{name} must be True or False, not {switch!r}")
+    known = load_baseline(Path(baseline)) if baseline else None
     flags = Request(
         backends=(backend,) if backend else (),
         device=device,
@@ -125,11 +126,10 @@ def run(
         seed=seed,
         unsafe=unsafe or None,
         stress=_stress,
-        expects_faults=bool(baseline) or None,
+        expects_faults=known.needs_programs(bool(_stress)) if known else None,
     )
     request = load_request(None if plan is None else str(plan), flags)
     shown = for_terminal() if progress else Progress()
-    known = load_baseline(Path(baseline)) if baseline else None
     return _public(against(Job(request, Path(out) if out else None, resume, shown, trusted=trust).run_here(), known))
 
 

@@ -45,6 +45,10 @@ class Baseline:
     programs: bool
     """Every arm checked calls back to back."""
 
+    def needs_programs(self, is_stress: bool) -> bool:
+        """If so, known faults must not stop them. A default run that never got to its programs need not start now."""
+        return is_stress or self.programs
+
 
 def signs(finding: Finding) -> set[frozenset[str]]:
     """A finding is known if one kind out of each of these is.

@@ -115,6 +115,7 @@ def _sort_cases(arm: ArmResult, outcomes: dict[str, str], accepted: _Accepted, n
 
 def _hidden(result: Result, arm: ArmResult, baseline: Baseline) -> Iterator[str]:
     """One wrong result makes a trial wrong, so the verdict never had to ask what else became of it."""
+    needs_programs = baseline.needs_programs(arm.arm.is_for_stress)
     for trial in (trial for trial in arm.trials if trial.outcome == "wrong"):
         place, described = f"arm {arm.name}, trial {trial.number}", {finding.case for finding in trial.findings}
         if not trial.starts:
@@ -123,7 +124,7 @@ def _hidden(result: Result, arm: ArmResult, baseline: Baseline) -> Iterator[str]
             yield f"{place} has wrong results whose records are lost"
         if (unrecorded := trial.stress.wrong - sum(1 for finding in trial.findings if finding.place)) > 0:
             yield f"{place} has {unrecorded:,} more wrong results than its programs record, and they may be new"
-        if arm.arm.is_for_stress and not arm.keeps_going:
-            yield f"{place} stopped at its first finding. Give --baseline to `stress` itself, which then goes on"
-    if (arm.arm.is_for_stress or baseline.programs) and not arm.stress.calls:
+        if needs_programs and arm.arm.stress_in(trial.number) and not arm.keeps_going:
+            yield f"{place} stopped at its first finding. Give --baseline to the run itself, which then goes on"
+    if needs_programs and not arm.stress.calls:
         yield f"arm {arm.name} checked no calls back to back"

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from collective_truth.analysis.known_bugs import KnownBug, known_bug
@@ -51,13 +51,22 @@ class Fault:
     function: str | None
     findings: list[Finding]
 
+    @cached_property
+    def reach(self) -> set[tuple[str, int, str | None]]:
+        return {(finding.arm, finding.rank, finding.collective) for finding in self.findings}
+
+    def explains(self, other: "Fault") -> bool:
+        """A wrong value of no known kind fits one now and then, by chance or by its size."""
+        alike = self.function == other.function and "unexplained" in (self.kind, other.kind)
+        return alike and other.reach <= self.reach and len(other.findings) <= len(self.findings)
+
 
 def find_faults(result: Result, findings: Sequence[Finding]) -> list[Fault]:
     """As few as cover `findings`, the commonest first. Some bytes fit a second kind by chance, and are no new fault."""
     sorts: dict[tuple[str | None, tuple[str, ...]], list[Finding]] = defaultdict(list)
     for finding in findings:
         sorts[result.function_in(finding.arm, finding.case), finding.kinds].append(finding)
-    faults = []
+    faults: list[Fault] = []
     while sorts:
         explained: Counter[tuple[str | None, str]] = Counter()
         for (function, kinds), alike in sorts.items():
@@ -66,7 +75,17 @@ def find_faults(result: Result, findings: Sequence[Finding]) -> list[Fault]:
         function, kind = max(explained, key=lambda k: (k[1] == "copy-broken", k[1] != "unexplained", explained[k]))
         covered = [sort for sort in sorts if sort[0] == function and kind in sort[1]]
         faults.append(Fault(kind, function, [finding for sort in covered for finding in sorts.pop(sort)]))
-    return faults
+    return _without_strays(faults)
+
+
+def _without_strays(faults: list[Fault]) -> list[Fault]:
+    kept: list[Fault] = []
+    for fault in sorted(faults, key=lambda fault: (fault.kind != "copy-broken", -len(fault.findings))):
+        if larger := next((each for each in kept if each.explains(fault)), None):
+            larger.findings.extend(fault.findings)
+        else:
+            kept.append(fault)
+    return kept
 
 
 def case_outcomes(result: Result, arm: ArmResult | None = None) -> dict[str, str]:

@@ -24,7 +24,7 @@ class Printer:
         require_known("format", format, _ENDINGS.values())
         self._format = BRIEF if format == "text" and not verbose else format
         self._files = {file: _format_of(file) for file in files or ()}
-        self._baseline = load_baseline(baseline) if baseline else None
+        self.baseline = load_baseline(baseline) if baseline else None
 
     def __call__(self, results: Sequence["Result"], formats: Mapping[str, "Renderer"] | None = None) -> int:
         from collective_truth.analysis.news import against
@@ -32,7 +32,7 @@ class Printer:
         from collective_truth.report.document import printable
         from collective_truth.report.formats import FORMATS
 
-        results, formats = [against(result, self._baseline) for result in results], formats or FORMATS
+        results, formats = [against(result, self.baseline) for result in results], formats or FORMATS
         code = exit_code(results)
         print(formats[self._format](results), flush=True)
         for file, format in self._files.items():

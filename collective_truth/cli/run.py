@@ -102,6 +102,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
     from collective_truth.plan.request import Request, parse_arm
     from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
 
+    show = Printer(given.format, given.verbose, given.write, given.baseline)
     flags = Request(
         backends=one(given.backend),
         arms=tuple(map(parse_arm, given.arm or ())),
@@ -113,7 +114,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
         inject=tuple(given.inject or ()),
         imports=tuple(given.imports or ()),
         unsafe=given.unsafe or None,
-        expects_faults=bool(given.baseline) or None,
+        expects_faults=show.baseline.needs_programs("stress" in own) if show.baseline else None,
         **{name: getattr(given, name) for name in ("device", "nproc", "repeats", "cold", "timeout", "seed")},
         **own,
     )
@@ -123,7 +124,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
     from collective_truth.conductor.launchers import outer_place, take_part
     from collective_truth.conductor.progress import for_terminal
 
-    show, place = Printer(given.format, given.verbose, given.write, given.baseline), outer_place()
+    place = outer_place()
     job = Job(request, out, given.resume, for_terminal(), repeatable(sys.argv[1:]), given.trust)
     if place and nproc not in (None, place.world, place.local_ranks):
         raise UsageError(f"--nproc is {nproc}, but the launcher started {place.world} ranks. Leave --nproc out")
@@ -154,7 +155,7 @@ _VERBOSE = ("--verbose", "-v")
 
 def repeatable(words: list[str]) -> list[str]:
     """The command, without what must differ when it is run again."""
-    dropped, words = ("--out", "--seed", "--format", "--write", "--baseline"), [w for w in words if w not in _VERBOSE]
+    dropped, words = ("--out", "--seed", "--format", "--write"), [w for w in words if w not in _VERBOSE]
     pairs = zip(["", *words], words, strict=False)
     return [word for before, word in pairs if before not in dropped and word.partition("=")[0] not in dropped]
 

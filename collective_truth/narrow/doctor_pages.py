@@ -121,7 +121,7 @@ def doctor_brief(diagnosis: Diagnosis, issue: Path | None = None) -> Brief:
         trials = f"{words.count(run.arms[0].ran, 'cold start')} passed, which at 95% confidence still allows"
         items = [Item(f"{trials} {words.percent(run.bound)} to fail."), Item(f"Not covered: {_NOT_COVERED[0]}")]
     elif diagnosis.comparisons and not export:
-        items.insert(1, Item(_NO_WORKAROUND))
+        items.append(Item(_NO_WORKAROUND))
     failed = run.findings or run.breaks
     commands = (
         [*next_commands(diagnosis.folder, [])][bool(issue) :] if failed else [words.ours("report", path, "--verbose")]

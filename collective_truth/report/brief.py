@@ -60,7 +60,7 @@ def _items(result: Result) -> Iterator[Item]:
 def _next(result: Result) -> Iterator[Command]:
     failed = result.news or result
     against = [f"--baseline={result.news.baseline}"] if result.news else []
-    if result.stopped and not result.header.script and result.path.is_dir():
+    if result.stopped and not result.header.script and len(result.nodes) == 1 and result.path.is_dir():
         yield words.ours("run", "--resume", f"--out={result.path}", *against, purpose="finish it")
     if failed.findings or failed.breaks:
         yield from next_commands(result.path, None if result.header.script else _to_shrink(result), against)

@@ -31,11 +31,13 @@ def fault_items(result: Result, findings: Sequence[Finding]) -> list[Item]:
 def _fault_item(result: Result, fault: Fault) -> Item:
     findings, smallest = fault.findings, min(fault.findings, key=lambda finding: (not finding.parts, size_of(finding)))
     ranks, sources = {f.rank for f in findings}, {source for f in findings for source in f.sources}
-    sender = f", in data from {words.ranks(sources)}" if len(sources) == 1 and sources != ranks else ""
+    from_one = len(sources) == 1 and sources != ranks and all(finding.sources for finding in findings)
+    sender = f", in data from {words.ranks(sources)}" if from_one else ""
     who = f"In your function {fault.function}, on" if fault.function else "On"
     text = f"{who} {words.ranks(ranks)}{sender}: {_DAMAGE[fault.kind]}."
+    kinds = fault.kind if all(fault.kind in finding.kinds for finding in findings) else f"mostly {fault.kind}"
     details = [
-        f"{words.count(len(findings), 'finding')} ({fault.kind}) {'; '.join(_extent(result, findings))}.",
+        f"{words.count(len(findings), 'finding')} ({kinds}) {'; '.join(_extent(result, findings))}.",
         f"Smallest: {smallest.case}"
         + (f", call {smallest.place.call} of program {smallest.place.program}" if smallest.place else ""),
     ]

@@ -10,6 +10,7 @@ from conftest import ROOT
 from msgspec import structs
 
 from collective_truth import UsageError, load
+from collective_truth.analysis.summaries import find_faults
 from collective_truth.cli.output import Printer
 from collective_truth.plan.model import Arm
 from collective_truth.report.brief import Brief, as_screen
@@ -44,6 +45,13 @@ def test_one_fault_is_told_once(corrupt_run, capsys):
     assert sum(line.startswith("Not tested: ") for line in lines) == 1 and "--format=markdown" in "".join(lines)
     Printer("text", True, None)([result])
     assert "Findings, the smallest" in capsys.readouterr().out
+
+
+def test_a_kind_that_fits_by_chance_is_no_second_fault(corrupt_run):
+    result = load(corrupt_run)
+    *most, last = (replace(finding, kinds=("unexplained",)) for finding in result.findings)
+    for stray, faults in ((replace(last, kinds=("flipped-bits",)), 1), (replace(last, rank=0, kinds=("zeroed",)), 2)):
+        assert len(find_faults(result, [*most, stray])) == faults
 
 
 def test_a_long_command_breaks_between_words_and_still_runs():
