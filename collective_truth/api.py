@@ -15,6 +15,7 @@ from collective_truth.conductor.progress import Progress, for_terminal
 from collective_truth.errors import UsageError
 from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm, Stress
+from collective_truth.plan.multiply import ways_asked
 from collective_truth.plan.request import Request, check_arm_name, parse_calls, parse_seconds
 from collective_truth.plan.spelling import check_variable, collective_names, dtype_names, parse_counts, texts
 from collective_truth.plan.suites import suite_name
@@ -83,6 +84,9 @@ def run(
     repeats: int | None = None,
     arms: Mapping[str, Mapping[str, str | int]] | None = None,
     routes: Sequence[str] = (),
+    libraries: Sequence[str | Path] = (),
+    memories: Sequence[str] = (),
+    process: str | None = None,
     collectives: Sequence[str] = (),
     dtypes: Sequence[str] = (),
     counts: Sequence[int | str] = (),
@@ -113,7 +117,7 @@ def run(
         suite=suite_name(suite),
         repeats=repeats,
         arms=tuple(_arm(name, env) for name, env in (arms or {}).items()),
-        routes=texts(routes),
+        **ways_asked(routes, libraries, memories, process),
         collectives=collective_names(collectives),
         dtypes=dtype_names(dtypes),
         counts=parse_counts(counts),

@@ -2,14 +2,16 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from collective_truth.analysis.result import ArmResult
-from collective_truth.backends import Backend
+from collective_truth.backends import Backend, backend_for
 from collective_truth.backends.base import Observed
+from collective_truth.plan.model import REGISTERED, SYMMETRIC
 
 _LIBRARY_SETTINGS = ("NCCL_", "RCCL_", "FLAGCX_", "GLOO_", "HSA_", "HIP_", "ROCR_")
 _CHOICES = {"NCCL_ALGO": "algorithm", "NCCL_PROTO": "protocol"}
+_COPY_ENGINES = ("COPY_ENGINE", "HIERARCHICAL_CE")
 _BANS = {"NCCL_P2P_DISABLE": "P2P", "NCCL_SHM_DISABLE": "SHM", "NCCL_IB_DISABLE": "NET/IB"}
 # The first that is set decides.
 _RUNNERS = {"FLAGCX_USE_HETERO_COMM": "uni", "FLAGCX_USE_HOST_COMM": "host", "FLAGCX_CLUSTER_SPLIT_LIST": "hybrid"}
@@ -33,10 +35,11 @@ def describe_effects(backend: Backend, arms: Sequence[ArmResult]) -> None:
         arm.notes += _unmet(arm)
     alike: dict[object, list[ArmResult]] = defaultdict(list)
     for arm in arms:
-        unread = [name for name in arm.arm.env if _is_unread(backend, name)]
-        unseen = {k: v for k, v in arm.arm.env.items() if k not in unread and not re.fullmatch(backend.observable, k)}
+        own = backend_for(arm.arm.backend) if arm.arm.backend else backend
+        unread = [name for name in arm.arm.env if _is_unread(own, name)]
+        unseen = {k: v for k, v in arm.arm.env.items() if k not in unread and not re.fullmatch(own.observable, k)}
         if unread:
-            arm.notes.append(f"{backend.title} does not read {', '.join(unread)}")
+            arm.notes.append(f"{own.title} does not read {', '.join(unread)}")
         if unseen and arm.trials:
             arm.notes.append(f"no log can confirm the effect of {', '.join(unseen)}")
         if arm.observed.channels is not None or arm.observed.runners:
@@ -47,6 +50,23 @@ def describe_effects(backend: Backend, arms: Sequence[ArmResult]) -> None:
         for arm in rest:
             no_effect = "" if first.arm.env or not arm.arm.env else "had no effect: "
             arm.notes.insert(0, f"{no_effect}it ran with the same configuration as {first.name}")
+
+
+def paths_not_taken(arms: Sequence[ArmResult]) -> Iterator[str]:
+    """A library may accept a window, and then run its ring. Such a pass says nothing of what was asked."""
+    for arm in arms:
+        seen = [trial.observed for trial in arm.trials if trial.passed]
+        algorithms = [{tuning.algorithm for tuning in observed.tuning} for observed in seen]
+        if arm.arm.memory == REGISTERED and not all(observed.registered for observed in seen):
+            yield f"arm {arm.name}: the log does not show that registered memory was used"
+        elif arm.arm.memory == SYMMETRIC and any(used.isdisjoint({"SYMMETRIC", *_COPY_ENGINES}) for used in algorithms):
+            yield f"arm {arm.name}: the log does not show that symmetric memory was used"
+        elif _asks_for_copy_engines(arm) and any(used.isdisjoint(_COPY_ENGINES) for used in algorithms):
+            yield f"arm {arm.name}: the log does not show that the copy engines were used"
+
+
+def _asks_for_copy_engines(arm: ArmResult) -> bool:
+    return arm.arm.memory == SYMMETRIC and bool(re.search("^[23]$|(?i:zero)", arm.arm.env.get("NCCL_CTA_POLICY", "")))
 
 
 def _is_unread(backend: Backend, name: str) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from collective_truth.analysis.result import Finding, Result
 from collective_truth.plan.cases import CONJUGATE, Case, parse_case
+from collective_truth.plan.model import C_ROUTE
+from collective_truth.plan.placements import FLAT
 
 _NCCL_AND_RCCL = ("nccl", "rccl")
 """They share torch's backend, and most of their own source."""
@@ -22,6 +24,10 @@ class KnownBug:
 
 def _alone(case: Case, result: Result) -> bool:
     return len(case.members(result.plan.nproc)) == 1
+
+
+def _through_torch(finding: Finding, result: Result) -> bool:
+    return result.plan.arm(finding.arm).route != C_ROUTE
 
 
 def _only_the_tail(case: Case, finding: Finding) -> bool:
@@ -78,6 +84,11 @@ def _like_6565(case: Case, finding: Finding, result: Result) -> bool:
     return arm.zeroed_ring_order
 
 
+def _like_194457(case: Case, finding: Finding, result: Result) -> bool:
+    length = {"S0.S0": case.count, "S1.S1": case.columns}.get(str(case.placed), 0)
+    return (case.mesh, case.to) == (FLAT, "R.R") and length % result.plan.nproc > 0
+
+
 KNOWN_BUGS = (
     KnownBug(
         _NCCL_AND_RCCL,
@@ -94,7 +105,9 @@ KNOWN_BUGS = (
         _NCCL_AND_RCCL,
         "torch passes a bfloat16 factor as a float, which the library reads as zero",
         "https://github.com/pytorch/pytorch/issues/190745",
-        lambda case, f, run: (case.op, case.dtype) == ("premul_sum", "bfloat16") and "zeroed" in f.kinds,
+        lambda case, f, run: (
+            (case.op, case.dtype) == ("premul_sum", "bfloat16") and "zeroed" in f.kinds and _through_torch(f, run)
+        ),
     ),
     KnownBug(
         _NCCL_AND_RCCL,
@@ -104,6 +117,7 @@ KNOWN_BUGS = (
             (case.op, case.collective) == ("premul_sum", "reduce_scatter")
             and _alone(case, run)
             and "wrong-op" in f.kinds
+            and _through_torch(f, run)
         ),
     ),
     KnownBug(
@@ -132,6 +146,12 @@ KNOWN_BUGS = (
     ),
     KnownBug(
         (),
+        "DTensor gathers uneven shards over a flattened mesh as if they had been cut once",
+        "https://github.com/pytorch/pytorch/pull/194457",
+        _like_194457,
+    ),
+    KnownBug(
+        (),
         "on two Radeon cards RCCL's ring order stays zero, so every offset collapses to slot 0",
         "https://github.com/ROCm/legacy-rocm-build/issues/6565",
         _like_6565,
@@ -149,5 +169,5 @@ def known_bug(result: Result, finding: Finding) -> KnownBug | None:
     if finding.collective is None or "copy-broken" in finding.kinds:
         return None
     case = parse_case(finding.case)
-    possible = (bug for bug in KNOWN_BUGS if not bug.backends or result.plan.backend in bug.backends)
+    possible = (bug for bug in KNOWN_BUGS if not bug.backends or result.plan.backend_of(finding.arm) in bug.backends)
     return next((bug for bug in possible if bug.matches(case, finding, result)), None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from collective_truth.analysis.result import ArmResult, Result
 from collective_truth.analysis.summaries import case_outcomes
 from collective_truth.plan.faults import FAULTS, Fault, parse_injection
+from collective_truth.plan.model import PER_NODE
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def _row(arm: ArmResult, fault: Fault, rank: int) -> FaultRow:
     if fault.shows_as in ("hang", "error"):
         caught = all(trial.outcome in ("hang", "error") for trial in hit)
         blamed = {origin for broken in breaks for origin in broken.origin}
+        if arm.arm.process == PER_NODE and blamed:  # ranks in one process stop as one
+            blamed = {rank}
         named = {broken.outcome for broken in breaks} == {fault.shows_as}
     else:
         caught = all(trial.outcome == "wrong" for trial in hit)

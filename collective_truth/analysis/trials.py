@@ -109,7 +109,10 @@ def observe(backend: Backend, trial: Trial, launches: Sequence[LaunchView]) -> O
     parts = [part for launch in launches for _, part in sorted(launch.parts.items())]
     observed = backend.read_log("".join(text for part in parts for text in part.logs.values()))
     asked = next((record for record in trial.software if record.library), None)
-    return replace(observed, library=asked.library, channels=asked.channels) if asked else observed
+    if asked is None:
+        return observed
+    said = {name: value for name in ("library", "version", "channels") if (value := getattr(asked, name))}
+    return replace(observed, **said)
 
 
 def is_planted_bit(finding: Finding, element: int | None = None) -> bool:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from collective_truth.analysis.effects import describe_effects
+from collective_truth.analysis.effects import describe_effects, paths_not_taken
 from collective_truth.analysis.launches import LaunchView, launch_views
 from collective_truth.analysis.result import ArmResult, Result, Trial, worst_verdict
 from collective_truth.analysis.script import describe_script, script_trials
@@ -14,8 +14,8 @@ from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, read_runs
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.collectives import CALLED_BY, COLLECTIVES
-from collective_truth.plan.model import DEFAULT_ROUTE
+from collective_truth.plan.collectives import CALLED_BY, FORMS
+from collective_truth.plan.model import C_ROUTE, DEFAULT_ROUTE
 from collective_truth.records.run import Began, Cut, Finished, GaveUp, Stopped
 
 
@@ -58,7 +58,7 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     for (arm, number), views in by_trial.items():
         trials.append(trial := judge_trial(plan, arm, number, views, problems))
         if read_logs:
-            trial.observed = observe(backend, trial, views)
+            trial.observed = observe(backend_for(plan.backend_of(arm), plan.device), trial, views)
     disbelieve_refusals(plan, trials)
 
     result = assemble(evidence, trials, problems)
@@ -71,7 +71,7 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     result.doubts += _passed_untested(result)
     # A replay is asked for certain programs, whatever they hold.
     result.doubts += unstreamed(result, [arm for arm in result.arms if not _has_set_programs(arm)])
-    result.doubts += _unproven(result, backend) if read_logs else []
+    result.doubts += [*_unproven(result, backend), *paths_not_taken(result.arms)] if read_logs else []
     return result
 
 
@@ -161,9 +161,7 @@ def _has_set_programs(arm: ArmResult) -> bool:
 def unstreamed(result: Result, arms: Sequence[ArmResult]) -> Iterator[str]:
     """What the user named or wrote, and `stress` never called. Its isolated calls are not what was asked for."""
     planned = {parse_case(case).call for case in result.plan.cases}
-    named = {
-        name: {row.id for row in COLLECTIVES.values() if name in (row.name, row.id)} for name in result.plan.required
-    }
+    named = {name: {row.id for row in FORMS.values() if name in (row.name, row.id)} for name in result.plan.required}
     own = {function: forms for name, function in result.functions.items() if (forms := planned & {*CALLED_BY[name]})}
     for arm in arms:
         if arm.arm.is_for_stress and arm.stress.calls and (arm.keeps_going or not arm.counts["wrong"]):
@@ -176,6 +174,7 @@ def _lost_trust(result: Result) -> list[str]:
     """What a kernel passed before it was caught out cannot be relied on."""
     software = [record for record in result.software if record.kernel]
     reasons = dict.fromkeys(record.kernel_distrust for record in software if record.kernel_distrust)
+    reasons |= dict.fromkeys(record.stamps_distrust for record in result.software if record.stamps_distrust)
     return [f"the kernel lost our trust after it had been used: {reason}" for reason in reasons]
 
 
@@ -184,6 +183,7 @@ def _unproven(result: Result, backend: Backend) -> list[str]:
         f"arm {arm.name}: the log does not show that {backend.title} ran"
         for arm in result.arms
         if backend.must_prove_itself
+        and arm.arm.route != C_ROUTE  # which loads the library itself
         and any((t.outcome == "pass" or t.passed) and t.observed.library != backend.title for t in arm.trials)
     ]
 

@@ -15,6 +15,7 @@ COMMANDS = (
     narrow.doctor,
     narrow.replay,
     narrow.shrink,
+    narrow.bisect,
     run.selftest,
     evidence.inspect,
     evidence.figures,

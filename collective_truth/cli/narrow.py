@@ -1,4 +1,4 @@
-"""The `replay`, `shrink` and `doctor` commands."""
+"""The `replay`, `shrink`, `bisect` and `doctor` commands."""
 
 import json
 from pathlib import Path
@@ -62,6 +62,30 @@ def shrink(
     found = investigate(load(folder), arm, case, parse_seconds(budget), out, trust, Lines().say)
     print(json.dumps(shrink_json(found)) if format == "json" else as_text(shrink_document(found)))
     raise typer.Exit(0 if found.complete else 3)
+
+
+def bisect(
+    folder: options.Folder,
+    library: Annotated[list[str], option(help="A build to try. Give the oldest first.", metavar="FILE")],
+    arm: ArmName = None,
+    case: CaseId = None,
+    budget: Annotated[str, typer.Option(help="Time allowed for the search.")] = "30m",
+    trust: options.Trust = False,
+    format: options.TextOrJson = "text",
+) -> None:
+    """Find the first build in which a finding appears or vanishes. Exits 0 once found, else 3; of one build, as run."""
+    from collective_truth.analysis.verdict import load
+    from collective_truth.conductor.progress import Lines
+    from collective_truth.narrow import bisect as search
+    from collective_truth.plan.multiply import library_path
+    from collective_truth.plan.request import parse_seconds
+    from collective_truth.report.document import as_text
+
+    require_known("format", format, ("text", "json"))
+    builds, seconds = list(map(library_path, library)), parse_seconds(budget)
+    found = search.bisect(load(folder), builds, arm, case, seconds, trust, Lines().say)
+    print(json.dumps(search.bisect_json(found)) if format == "json" else as_text(search.bisect_document(found)))
+    raise typer.Exit(found.exit_code)
 
 
 def doctor(

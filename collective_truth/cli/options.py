@@ -45,7 +45,18 @@ Trust = Annotated[bool, option("--trust", help="Allow the variables and imports 
 
 
 Arms = Annotated[list[str] | None, option("--arm", help="An arm, in place of the plan's.", metavar="'NAME:K=V K=V'")]
-Routes = Annotated[list[str] | None, option("--route", help="The way to reach the library. Default: torch.")]
+Routes = Annotated[
+    list[str] | None, option("--route", help="torch (default), c, functional, coalesced, dtensor, symm-mem, or all.")
+]
+Libraries = Annotated[
+    list[str] | None, option("--library", help="A build of NCCL, RCCL or FlagCX. Implies --route c.", metavar="FILE")
+]
+Memories = Annotated[
+    list[str] | None, option("--memory", help="default; or registered or symmetric, which imply --route c.")
+]
+Process = Annotated[
+    str | None, option(help="rank or node: what one process holds, in the route c. Default: node if ranks share a GPU.")
+]
 Collectives = Annotated[list[str] | None, option("--collective", help="Only this collective.")]
 Dtypes = Annotated[list[str] | None, option("--dtype", help="This dtype, in place of the usual ones.")]
 Counts = Annotated[

@@ -29,6 +29,9 @@ def run(
     repeats: options.Repeats = None,
     arm: options.Arms = None,
     route: options.Routes = None,
+    library: options.Libraries = None,
+    memory: options.Memories = None,
+    process: options.Process = None,
     collective: options.Collectives = None,
     dtype: options.Dtypes = None,
     count: options.Counts = None,
@@ -67,6 +70,9 @@ def stress(
     repeats: options.Repeats = None,
     arm: options.Arms = None,
     route: options.Routes = None,
+    library: options.Libraries = None,
+    memory: options.Memories = None,
+    process: options.Process = None,
     collective: options.Collectives = None,
     dtype: options.Dtypes = None,
     count: options.Counts = None,
@@ -99,6 +105,7 @@ def stress(
 def _sweep(given: SimpleNamespace, **own: Any) -> None:
     """`given` has the options that `run` and `stress` share, and `own` the rest of the request."""
     from collective_truth.plan.files import load_request
+    from collective_truth.plan.multiply import ways_asked
     from collective_truth.plan.request import Request, parse_arm
     from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
 
@@ -106,7 +113,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
     flags = Request(
         backends=one(given.backend),
         arms=tuple(map(parse_arm, given.arm or ())),
-        routes=tuple(dict.fromkeys(given.route or ())),
+        **ways_asked(given.route, given.library, given.memory, given.process),
         collectives=collective_names(given.collective),
         dtypes=dtype_names(given.dtype),
         counts=parse_counts(given.count),
@@ -179,6 +186,10 @@ def selftest(
     nproc: options.Nproc = None,
     backend: options.BackendName = None,
     device: options.DeviceType = None,
+    route: Annotated[str | None, option(help="The way to reach the library. Default: torch.")] = None,
+    library: Annotated[str | None, option(help="A build of it, for the route c.", metavar="FILE")] = None,
+    memory: Annotated[str | None, option(help="default, registered or symmetric, for the route c.")] = None,
+    process: options.Process = None,
     imports: options.Imports = None,
     out: options.Out = None,
     format: options.TextOrJson = "text",
@@ -187,12 +198,14 @@ def selftest(
     from collective_truth.conductor.choice import local_ranks
     from collective_truth.conductor.job import Job
     from collective_truth.conductor.progress import for_terminal
+    from collective_truth.plan.multiply import ways_asked
     from collective_truth.plan.request import Request, selftest_request
     from collective_truth.report.document import as_text
     from collective_truth.report.selftest import selftest_document, selftest_json
 
     require_known("format", format, ("text", "json"))
-    request = Request(backends=options.one(backend), device=device, nproc=nproc, imports=tuple(imports or ()))
+    ways = ways_asked(route, library, memory, process)
+    request = Request(backends=options.one(backend), device=device, nproc=nproc, imports=tuple(imports or ()), **ways)
     request.check()
     request = selftest_request(request, local_ranks(request))
     result = Job(request, out, resume=False, progress=for_terminal(failures_expected=True)).run_here()

@@ -12,13 +12,14 @@ from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import Portable, is_recordable, is_withheld
 from collective_truth.records.run import Origin
 
-_IMPORT = "--import"
-_NAMES_AN_INPUT = re.compile(rf"{_IMPORT}|CONF_FILE|PRELOAD|PLUGIN|_LIBS?$|(TOPO|GRAPH)_FILE")
+_IMPORT, _LIBRARY = "--import", "--library"
+_NAMES_AN_INPUT = re.compile(rf"{_IMPORT}|{_LIBRARY}|CONF_FILE|PRELOAD|PLUGIN|_LIBS?$|(TOPO|GRAPH)_FILE")
 """Other files may be written to, so only that they exist is recorded."""
 
 
 def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from dict.fromkeys(pair for arm in plan.arms for pair in arm.env.items())
+    yield from dict.fromkeys((_LIBRARY, arm.library) for arm in plan.arms if arm.library)
     yield from ((_IMPORT, module) for module in plan.imports if module.endswith(".py"))
     yield from ((_IMPORT, file) for file in _files_of_modules(plan))
 
@@ -31,6 +32,8 @@ def _files_of_modules(plan: Plan) -> list[str]:
 
 def _paths_in(name: str, value: str) -> list[str]:
     """What may be one: the whole value, and each item of a list."""
+    if name == _LIBRARY:
+        return [value]
     parts = dict.fromkeys(filter(None, [value, *re.split("[:, ]", value)]))
     return [part for part in parts if re.search("[./<]", part) or re.search("(FILE|PATH|DIR|CONF(IG)?)$", name)]
 
@@ -94,7 +97,14 @@ class StoredPlan:
         return self.portable.restore(value)
 
     def with_paths(self) -> Plan:
-        arms = (replace(arm, env={k: self._local(v) for k, v in arm.env.items()}) for arm in self._plan.arms)
+        arms = (
+            replace(
+                arm,
+                env={k: self._local(v) for k, v in arm.env.items()},
+                library=arm.library and self._local(arm.library),
+            )
+            for arm in self._plan.arms
+        )
         return replace(self._plan, arms=tuple(arms), imports=tuple(map(self._local, self._plan.imports)))
 
     def borrowed(self, plan: Plan) -> tuple[str, ...]:

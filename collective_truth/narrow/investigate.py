@@ -1,22 +1,26 @@
 """The whole of `shrink`: choosing a failure, reducing it, and writing and running its script."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from collective_truth.analysis.blame import Way, build_names
 from collective_truth.analysis.result import Result
 from collective_truth.backends import backend_for
 from collective_truth.conductor.choice import choose_stack
 from collective_truth.conductor.launchers import local_cluster
+from collective_truth.conductor.routing import Routing
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import default_folder, require_unused
 from collective_truth.narrow.lab import Lab, OutOfTime
 from collective_truth.narrow.replay import replay_request
-from collective_truth.narrow.shrink import ProgramShrinker, Shrinker, Shrunk, choose_target
+from collective_truth.narrow.shrink import Shrunk, choose_target, shrinker_for
+from collective_truth.narrow.spelling import can_spell
 from collective_truth.narrow.standalone import perf_command, run_script, standalone_script
+from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, DEFAULT_ROUTE, PER_RANK, Arm
 from collective_truth.plan.request import Request
 
 _MOST_SCRIPT_RUNS = 5
@@ -53,21 +57,22 @@ def investigate(
     request = replace(replay_request(result, target.arm, None, None, trusted), locate=False)
     folder, chosen, deadline = out or default_folder("shrink"), request.arms[0], time.monotonic() + budget
     require_unused(folder)
-    trial = next(each for each in result.trials if (each.arm, each.number) == (target.arm, target.trial))
-    if target.program is not None and not (trial.streamed and chosen.stress):
-        raise UsageError(f"{result.path} has lost the record of what its programs were drawn from. Use `replay` first")
+    builds = list(_other_builds(result, target.arm, trusted))
     where = target.case or ("no case" if target.program is None else f"program {target.program}")
     say(f"shrinking: {target.outcome} in {where}, under arm {target.arm}")
     with local_cluster(result.plan.nproc) as cluster, TemporaryDirectory(prefix="collective-truth-") as scratch:
         stack = choose_stack(cluster, request)
         shared = max(stack.sharers(cluster, result.plan.nproc)) > 1
+        routing = Routing(cluster, stack, request, result.plan.nproc)
+        chosen = routing.fitted(chosen)
         lab = Lab(
             cluster, stack, request, chosen, target.outcome, bool(target.case), Path(scratch), deadline, target.trial
         )
-        if target.program is None:
-            shrunk = Shrinker(lab, target, [result.plan.cases[n] for n in result.plan.order(target.trial)], say).run()
-        else:
-            shrunk = ProgramShrinker(lab, target, trial, result.plan, say).run()
+        own_functions = result.functions and chosen.route == DEFAULT_ROUTE  # which are neither torch nor the library
+        ways = (
+            [] if own_functions or chosen.inject else _ways(routing, chosen, builds, backend_for(stack.backend).title)
+        )
+        shrunk = shrinker_for(result, target, lab, say).run(ways)
         made = (shrunk.setup.case, *(shrunk.setup.earlier if shrunk.setup.program else ()))
         own = (result.function_in(target.arm, each.id) for each in made if target.case or shrunk.setup.program)
         function = next(filter(None, own), None) if shrunk.reproduced else None
@@ -75,9 +80,11 @@ def investigate(
     if not shrunk.reproduced:
         return Investigation(shrunk, chosen.inject)
     folder.mkdir(parents=True, exist_ok=True)
-    script, backend = folder / "repro.py", backend_for(stack.backend, stack.device)
-    overridden = any(record.overrides for record in result.software)
-    script.write_text(standalone_script(shrunk.setup, backend, chosen, request.imports, shared, overridden), "utf-8")
+    script, backend = folder / "repro.py", backend_for(chosen.backend or stack.backend, stack.device)
+    # A third party's route has no text of its own, and may well make the calls that torch does.
+    scripted = chosen if can_spell(chosen.route) else replace(chosen, route=DEFAULT_ROUTE)
+    overridden = chosen.route == DEFAULT_ROUTE and any(record.overrides for record in result.software)
+    script.write_text(standalone_script(shrunk.setup, backend, scripted, request.imports, shared, overridden), "utf-8")
     say("running the standalone script")
     patience = min(result.plan.timeout, 30) + (3 * (lab.seconds or 0) if shrunk.setup.calls > 1 else 0)
     for _ in range(1 if chosen.inject else min(lab.repeats, _MOST_SCRIPT_RUNS)):
@@ -85,9 +92,31 @@ def investigate(
         if ran.outcome == target.outcome:
             break
     says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)
-    command = None if function and not fails_without else perf_command(shrunk.setup, stack.backend)
+    command = None if function and not fails_without else perf_command(shrunk.setup, backend.name)
     fails = ran.outcome == target.outcome
     return Investigation(shrunk, chosen.inject, script, fails, says, command, function, fails_without)
+
+
+def _other_builds(result: Result, arm: str, trusted: bool) -> Iterator[str]:
+    """Those of the run's other arms that are still here, and that the user allows."""
+    names = {each.library: each.name for each in result.plan.arms if each.library != result.plan.arm(arm).library}
+    for name in (name for library, name in names.items() if library):
+        with suppress(UsageError):
+            yield str(replay_request(result, name, None, None, trusted).arms[0].library)
+
+
+def _ways(routing: Routing, own: Arm, builds: Sequence[str], title: str) -> list[tuple[Way, Arm]]:
+    """The arm's own, then torch's library by the other routes, then the other builds. `title` is torch's library."""
+    plain = replace(own, library=None, backend=None, memory=DEFAULT_MEMORY, process=None)
+    through_c = replace(own, route=C_ROUTE, process=own.process or PER_RANK)
+    arms, names = [], {"": (title, "")}
+    for arm in (own, replace(plain, route=DEFAULT_ROUTE), through_c, *(replace(through_c, library=b) for b in builds)):
+        with suppress(UsageError):
+            if (arm := routing.fitted(arm)).backend:
+                names[arm.library or ""] = f"{backend_for(arm.backend).title} {routing.version(arm)}", arm.library or ""
+            arms.append(arm)
+    named = build_names(names)
+    return list({Way.of(arm, named[arm.library or ""]): arm for arm in arms}.items())
 
 
 def _try_without_function(lab: Lab, shrunk: Shrunk, say: Callable[[str], None]) -> bool | None:

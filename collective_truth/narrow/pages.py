@@ -30,6 +30,8 @@ def shrink_json(investigation: Investigation) -> dict[str, Any]:
         "function": investigation.function,
         "fails_without_function": investigation.fails_without_function,
         **{name: getattr(found, name) for name in answers + more},
+        "blame": [each.sentence for each in found.elsewhere],
+        "at_fault": next(filter(None, (each.at_fault for each in found.elsewhere)), None),
         "monotonic": None if larger is None else not larger,
         "earlier_calls": [case.id for case in found.setup.earlier],
         "calls": [asdict(call) for call in found.setup.program],
@@ -51,7 +53,7 @@ def shrink_document(investigation: Investigation) -> Document:
     lead: list[Block] = (
         [Paragraph(f"INJECTED: {', '.join(investigation.injected)}", strong=True)] if investigation.injected else []
     )
-    lead += bullets(found.notes)
+    lead += bullets([*(f"It is {each.sentence}." for each in found.elsewhere), *found.notes])
     if not found.reproduced:
         return Document(f"NOT REPRODUCED in {words.count(found.trials, 'cold start')}", lead, [])
     variables = None if found.variables is None else shlex.join(map("=".join, found.variables.items())) or "none"

@@ -111,14 +111,14 @@ class Shrinker:
         """With nothing yet taken away."""
         return replace(self.found.setup, earlier=self._earlier)
 
-    def run(self, others: Callable[[], Sequence[tuple[Way, Arm]]] = tuple) -> Shrunk:
-        """`others` gives the arm's own way first, and then those to compare it with."""
+    def run(self, ways: Sequence[tuple[Way, Arm]] = ()) -> Shrunk:
+        """`ways` has the arm's own first, and then those to compare it with."""
         found = self.found
         try:
             if self._reproduce():
                 for step in self.steps():
                     step()
-                self._compare(others())
+                self._compare(ways)
                 found.finished = True
         except OutOfTime:
             found.notes.append("The time budget ran out. What is shown holds, but is not the least; raise --budget.")
@@ -131,7 +131,7 @@ class Shrinker:
 
     def _compare(self, ways: Sequence[tuple[Way, Arm]]) -> None:
         found, lab = self.found, self._lab
-        if len(ways) < 2 or lab.arm.inject or found.target.outcome != "wrong":
+        if len(ways) < 2 or found.target.outcome != "wrong":
             return
         self._say("trying it through other routes and libraries")
         trials, cases = max(_COMPARED_TRIALS, lab.repeats), (*found.setup.earlier, found.setup.case)

@@ -1,6 +1,7 @@
 """A plan with every choice made. A run folder stores exactly this."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_START_TIMEOUT = 120.0
@@ -157,7 +158,11 @@ class Plan:
     """Those that were asked for and have no arm -> why."""
 
     def backend_of(self, arm: str) -> str:
-        return next((each.backend for each in self.arms if each.name == arm), None) or self.backend
+        return self._own_backends.get(arm) or self.backend
+
+    @cached_property
+    def _own_backends(self) -> dict[str, str | None]:
+        return {arm.name: arm.backend for arm in self.arms}
 
     @property
     def injections(self) -> list[str]:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import PurePath
+from typing import Any
 
 from collective_truth.errors import UsageError, require_known
 from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, MEMORY_KINDS, PER_NODE, PROCESSES, Arm
+from collective_truth.plan.spelling import names_in, texts
 
 
 def library_path(text: str) -> str:
@@ -16,6 +18,16 @@ def library_path(text: str) -> str:
     if not os.path.isfile(path):
         raise UsageError(f"the library {text} is {'a folder, not a file' if os.path.isdir(path) else 'missing'}")
     return path
+
+
+def ways_asked(routes: object, libraries: object, memories: object, process: str | None) -> dict[str, Any]:
+    """As typed in flags or given from Python -> the fields of a Request."""
+    return {
+        "routes": tuple(dict.fromkeys(names_in(routes))),
+        "libraries": tuple(dict.fromkeys(map(library_path, texts(libraries)))),
+        "memories": tuple(dict.fromkeys(require_known("memory", kind, MEMORY_KINDS) for kind in names_in(memories))),
+        "process": process and require_known("process", process, PROCESSES),
+    }
 
 
 def library_names(paths: Sequence[str]) -> dict[str, str]:
@@ -36,11 +48,6 @@ def multiplied(
     arms: Sequence[Arm], routes: Sequence[str], libraries: Sequence[str], memories: Sequence[str], process: str | None
 ) -> list[Arm]:
     """Libraries, memory and processes are the c route's, so they imply it, and leave other routes' arms alone."""
-    libraries, memories = list(dict.fromkeys(libraries)), list(dict.fromkeys(memories))
-    for memory in memories:
-        require_known("memory", memory, MEMORY_KINDS)
-    if process:
-        require_known("process", process, PROCESSES)
     implied = libraries or any(needs_c_route(None, memory, process) for memory in memories or [DEFAULT_MEMORY])
     routes, names = list(dict.fromkeys([*routes, *([C_ROUTE] if implied else [])])), library_names(libraries)
     result = []

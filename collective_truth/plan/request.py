@@ -240,6 +240,11 @@ _SEQUENCE = Stress(programs=1, keep_going=True, script=(_LARGE, *[_SMALL] * 40))
 def selftest_request(request: Request, world: int) -> Request:
     if world < 2:
         raise UsageError("this needs at least 2 ranks: many of the faults are between ranks")
+    if (
+        "all" in request.routes
+        or len(multiplied([Arm("", 0)], request.routes, request.libraries, request.memories, request.process)) > 1
+    ):
+        raise UsageError("the self-test takes one route, library and kind of memory at a time")
     return replace(request, name="selftest", nproc=world, arms=fault_arms(range(world)), cases=CASES, locate=False)
 
 

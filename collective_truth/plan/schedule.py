@@ -1,14 +1,14 @@
 """From a stress program's calls to its steps, with every wait that safety needs and no other."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import groupby, islice
 from operator import attrgetter, countOf
 from typing import NamedTuple
 
-from collective_truth.plan.cases import Case, parse_case
-from collective_truth.plan.model import PlannedCall
-from collective_truth.plan.programs import Step
+from collective_truth.plan.cases import ROUTES_WITH, Case, parse_case
+from collective_truth.plan.model import C_ROUTE, PlannedCall
+from collective_truth.plan.programs import GROUPED, Step
 
 FED_CALLS = ("all_gather.single", "all_gather.list")
 
@@ -45,6 +45,12 @@ MANNERS = {
 """The ways in which a call may be made -> the field of a PlannedCall that says so."""
 PLAIN_CALL = PlannedCall("")
 _BUNDLE = attrgetter("replay", "captured", "together")
+
+
+def manners_of(routes: Collection[str]) -> list[str]:
+    """Those that these routes' programs can have."""
+    only = {"together": ROUTES_WITH[GROUPED], "captured": (C_ROUTE,)}
+    return [manner for manner, name in MANNERS.items() if set(only.get(name, routes)).intersection(routes)]
 
 
 def count_manners(calls: Sequence[PlannedCall]) -> dict[str, int]:

@@ -10,7 +10,7 @@ from collective_truth.report import words
 from collective_truth.report.coverage import untested_topics
 from collective_truth.report.document import Bullets, Command, Item, printable
 from collective_truth.report.news import cases_item, new_items, news_headline
-from collective_truth.report.problems import break_items, fault_items, suspect_lines
+from collective_truth.report.problems import blame_items, break_items, fault_items, suspect_lines
 from collective_truth.report.run import arm_notes, control_lines, extent, headline, script_sections
 
 COLUMNS, ROWS = 80, 23
@@ -37,7 +37,8 @@ def problem_items(result: Result) -> Iterator[Item]:
     if suspects := suspect_lines(result.suspects):
         hosts = [f"Hosts to look at: {','.join(result.suspects.hosts)}"] if result.suspects.hosts else []
         yield Item(f"At fault: {suspects[0]}" if result.suspects.named else suspects[0], [*suspects[1:3], *hosts])
-    yield from fault_items(result, result.findings)
+    faults = fault_items(result, result.findings)
+    yield from (*faults[:1], *blame_items(result)[:2], *faults[1:])
     yield from break_items(result, result.breaks)
 
 
@@ -53,6 +54,7 @@ def _items(result: Result) -> Iterator[Item]:
     if not result.header.script:
         yield from problem_items(result)
     yield from map(Item, result.doubts[result.verdict == "inconclusive" :])  # the headline has the first
+    yield from (Item(f"Route {route} was skipped: {why}.") for route, why in result.plan.skipped_routes.items())
     if result.verdict == "clean":
         yield from map(Item, [extent(result), *control_lines(result), *arm_notes(result)])
 

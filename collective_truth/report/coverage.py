@@ -1,7 +1,7 @@
 """The sections on what a run did and did not cover."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -16,12 +16,14 @@ from collective_truth.analysis.summaries import (
 )
 from collective_truth.backends import backend_for
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
-from collective_truth.plan.collectives import COLLECTIVE_NAMES, COLLECTIVES
+from collective_truth.plan.collectives import FORMS
 from collective_truth.plan.dtypes import DTYPES, OPS
-from collective_truth.plan.schedule import MANNERS
+from collective_truth.plan.model import C_ROUTE, MEMORY_KINDS
+from collective_truth.plan.schedule import manners_of
 from collective_truth.records.spans import from_mask
 from collective_truth.report import words
 from collective_truth.report.document import Section, Table, bullets
+from collective_truth.routes import route_names
 
 
 def matrix_section(result: Result) -> Section:
@@ -143,7 +145,7 @@ def _untested_transports(result: Result) -> Iterator[Gap]:
         yield "transports between GPUs", "Transports between GPUs: ranks shared one."
 
 
-def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> Iterator[Gap]:
+def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int, routes: Collection[str]) -> Iterator[Gap]:
     """From the cases and calls that were really checked."""
 
     def absent(field: str, known: Iterable[Any]) -> list[Any]:
@@ -153,8 +155,9 @@ def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> I
     def streamed(field: str, value: object = None) -> bool:
         return stress.covered[_AS_STREAMED.get((field, value), f"{field}:{value}")] > 0
 
-    collectives = absent("collective", COLLECTIVE_NAMES)
-    forms = [call for call in absent("call", COLLECTIVES) if COLLECTIVES[call].name not in collectives]
+    offered = {call: row.name for call, row in FORMS.items() if not row.routes or set(row.routes).intersection(routes)}
+    collectives = absent("collective", dict.fromkeys(offered.values()))
+    forms = [call for call in absent("call", offered) if offered[call] not in collectives]
     rooted = any(case.root is not None for case in cases)
     axes = {
         "Collectives": collectives + forms,
@@ -169,7 +172,7 @@ def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int) -> I
     unused = (field for field in options if not (streamed(field) or any(getattr(case, field) for case in cases)))
     axes["Also"] = [options[field] for field in unused]
     if stress.calls:
-        axes["In calls back to back"] = [manner for manner in MANNERS if not streamed("manner", manner)]
+        axes["In calls back to back"] = [manner for manner in manners_of(routes) if not streamed("manner", manner)]
     else:
         axes["Also"].append("many calls back to back")
     for title, values in ((title, ", ".join(values)) for title, values in axes.items() if values):
@@ -202,7 +205,13 @@ def _gaps(result: Result) -> Iterator[Gap]:
     if len(result.nodes) == 1:
         yield "more nodes", f"More than one node, or any world size but {plan.nproc}."
     checked = from_mask(reduce(or_, (arm.checked for arm in result.arms)))
-    yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], result.stress, plan.nproc)
+    routes = {arm.route for arm in plan.arms}
+    yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], result.stress, plan.nproc, routes)
+    yield from (("", f"Route {route}, which was skipped: {why}.") for route, why in plan.skipped_routes.items())
+    if others := [route for route in route_names() if route not in routes and route not in plan.skipped_routes]:
+        yield "other routes", f"Routes: {', '.join(others)}."
+    if C_ROUTE in routes and (kinds := [k for k in MEMORY_KINDS if all(arm.memory != k for arm in plan.arms)]):
+        yield "some kinds of memory", f"Memory: {', '.join(kinds)}."
     for word in ("unsupported", "skipped"):
         for reason, names in unchecked_cases(result, word).items():
             named = words.some(names, 1 if word == "unsupported" else 12)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
+from collective_truth.analysis.blame import blame
 from collective_truth.analysis.result import (
     OUTCOMES,
     ArmResult,
@@ -77,6 +78,11 @@ def result_json(result: Result) -> dict[str, Any]:
         ],
         "unsupported": unchecked_cases(result, "unsupported"),
         "skipped": unchecked_cases(result, "skipped"),
+        "skipped_routes": plan.skipped_routes,
+        "blame": [
+            {"sentence": each.sentence, "at_fault": each.at_fault, "cases": [case.id for case in each.cases]}
+            for each in blame(result)
+        ],
         "digests_differ": digest_disagreements(result),
         "not_tested": [] if script else list(not_tested(result)),
         "notes": [*result.notes, *suspects.notes],
@@ -138,6 +144,7 @@ def _arm(arm: ArmResult) -> dict[str, Any]:
         "bound": arm.bound,
         "env": arm.arm.env,
         "options": arm.arm.options,
+        **{name: getattr(arm.arm, name) for name in ("route", "library", "memory", "process")},
         "observed": asdict(arm.observed),
         "notes": arm.notes,
         "cut": arm.cut,

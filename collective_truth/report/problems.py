@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from collective_truth.analysis.blame import Comparison, blame
 from collective_truth.analysis.result import Break, Finding, Result, Suspects
 from collective_truth.analysis.summaries import Fault, FindingGroup, bug_for, find_faults, group_findings, size_of
 from collective_truth.oracle.findings import KINDS
@@ -19,8 +20,15 @@ _DAMAGE = KINDS | {"unexplained": "the output holds values that no known mistake
 
 
 def faults_section(result: Result) -> Section:
-    items = fault_items(result, result.findings)
-    return Section("What is wrong", [Bullets(items[:_MAX_FAULTS])] if items else [])
+    items = [*fault_items(result, result.findings)[:_MAX_FAULTS], *blame_items(result)[:_MAX_FAULTS]]
+    return Section("What is wrong", [Bullets(items)] if items else [])
+
+
+def blame_items(result: Result) -> list[Item]:
+    def cases(each: Comparison) -> str:
+        return f"{each.cases[0].id}{f' and {len(each.cases) - 1:,} more are' if each.cases[1:] else ' is'}"
+
+    return [Item(f"{cases(each)} {each.sentence}.") for each in blame(result)]
 
 
 def fault_items(result: Result, findings: Sequence[Finding]) -> list[Item]:

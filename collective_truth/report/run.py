@@ -9,7 +9,7 @@ from collective_truth.analysis.result import OUTCOMES, WORST_FIRST, ArmResult, F
 from collective_truth.analysis.summaries import arm_verdict
 from collective_truth.analysis.verdict import unstreamed
 from collective_truth.machine.compare import describe_groups, group_alike
-from collective_truth.plan.cases import parse_case
+from collective_truth.plan.cases import Case, parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import without_secrets
 from collective_truth.records.run import Pin
@@ -98,6 +98,8 @@ def _thin_coverage(result: Result) -> Iterator[str]:
     """What would make "clean" mean much less than it seems to."""
     if result.plan.nproc == 1:
         yield "there was one rank, so nothing was communicated"
+    if skipped := list(result.plan.skipped_routes):
+        yield f"route {' and '.join(skipped)} {'were' if skipped[1:] else 'was'} skipped"
     if result.stress.refused > result.stress.calls:
         yield f"{words.count(result.stress.refused, 'more call')} were refused"
     cases = list(map(parse_case, result.plan.cases))
@@ -109,12 +111,18 @@ def _thin_coverage(result: Result) -> Iterator[str]:
     # The cases of stress ask for every dtype and op, many of which no library has.
     whole = {} if result.plan.arms[0].is_for_stress else {"the library": list(range(len(cases)))}
     for who, numbers in (meant | whole).items():
-        checked = {arm.name: sum(arm.checked >> number & 1 for number in numbers) for arm in result.arms}
-        arm, fewest = min(checked.items(), key=lambda entry: entry[1])
-        if 2 * fewest < len(numbers):
-            where = f" in arm {arm}" if fewest < max(checked.values()) else ""
-            yield f"{who} was checked in only {fewest:,} of {words.count(len(numbers), 'case')}{where}"
+        shares = {arm.name: _share_checked(arm, cases, numbers) for arm in result.arms}
+        arm, (fewest, owed) = min(shares.items(), key=lambda entry: entry[1][0] / max(1, entry[1][1]))
+        if 2 * fewest < owed:
+            where = f" in arm {arm}" if len(set(shares.values())) > 1 else ""
+            yield f"{who} was checked in only {fewest:,} of {words.count(owed, 'case')}{where}"
             return
+
+
+def _share_checked(arm: ArmResult, cases: list[Case], numbers: list[int]) -> tuple[int, int]:
+    """Cases that are in the plan for another route's sake are not owed."""
+    owed = [number for number in numbers if cases[number].is_offered_by(arm.arm.route)]
+    return sum(arm.checked >> number & 1 for number in owed), len(owed)
 
 
 def extent(result: Result) -> str:

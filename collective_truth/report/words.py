@@ -40,14 +40,21 @@ def ranks(numbers: Iterable[int]) -> str:
 
 def library(result: Result) -> str:
     """The library and each version of it that ran, from its own log where it writes one."""
-    seen = [trial.observed for trial in result.trials if trial.observed.library] or [Observed()]
-    named = dict.fromkeys(_library(result, each) for each in seen if each.version or each.inner)
-    return " and ".join(named) or _library(result, seen[0])
+    names = []
+    for arm in result.arms:
+        seen = [trial.observed for trial in arm.trials if trial.observed.version or trial.observed.inner]
+        names += [_library(result, arm.name, each) for each in seen or [Observed()]]
+    named = list(dict.fromkeys(names))
+    # An arm that logged nothing adds no word to one that gave its version.
+    return " and ".join(
+        name for name in named if not any(other.startswith(f"{name} ") and " " not in name for other in named)
+    )
 
 
-def _library(result: Result, seen: Observed) -> str:
-    title = backend_for(result.plan.backend).title
-    version = result.fingerprint.get(f"{result.plan.backend}.version") if seen.inner else seen.version
+def _library(result: Result, arm: str, seen: Observed) -> str:
+    backend = result.plan.backend_of(arm)
+    title = backend_for(backend).title
+    version = seen.version or (seen.inner and result.fingerprint.get(f"{backend}.version"))
     return " ".join(
         filter(None, [title, version, seen.build and f"({seen.build})", seen.inner and f"over {seen.inner}"])
     )

@@ -7,7 +7,7 @@ import pytest
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import COLLECTIVES
 from collective_truth.plan.model import Stress
-from collective_truth.plan.schedule import MANNERS, Schedule, count_manners, is_fed
+from collective_truth.plan.schedule import Schedule, count_manners, is_fed
 from collective_truth.plan.stress import Menu, menu_cases
 
 

@@ -11,7 +11,6 @@ from collective_truth.analysis.selftest import FaultRow, audit_doubts, fate, fau
 from collective_truth.analysis.summaries import group_findings, support_matrix
 from collective_truth.machine.compare import compare, is_identity
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.collectives import RankShape
 from collective_truth.plan.dtypes import DTYPES
 from collective_truth.report import words
 from collective_truth.report.run import headline
@@ -200,7 +199,7 @@ def _damage(run: Result, worst: Finding) -> dict[str, Any]:
         for start, stop in part.ranges[: None if part.role == "output" else 1]
     ]
     root = case.root or 0
-    received = 1 if case.group else len(case.row.receives(RankShape(root, run.plan.nproc, root, case.count)))
+    received = 1 if case.group else len(case.row.receives(case.shape(root, run.plan.nproc)))
     slots = max(1, received, *(mark["slot"] + 1 for mark in marks if mark["slot"] is not None))
     label = f"{worst.case}, arm {worst.arm}, trial {worst.trial}"
     return {"label": label, "slots": slots, "count": case.count, "marks": marks}
