@@ -86,7 +86,7 @@ def _like_6565(case: Case, finding: Finding, result: Result) -> bool:
 
 def _like_194457(case: Case, finding: Finding, result: Result) -> bool:
     length = {"S0.S0": case.count, "S1.S1": case.columns}.get(str(case.placed), 0)
-    return (case.mesh, case.to) == (FLAT, "R.R") and length % result.plan.nproc > 0
+    return case.mesh == FLAT and length % result.plan.nproc > 0
 
 
 KNOWN_BUGS = (

@@ -72,7 +72,7 @@ def benchmark_hardware(folder: Path) -> str:
 
 def read_benchmark(folder: Path) -> list[Row]:
     samples = {record.name: record.samples for record in _read(folder) if isinstance(record, Timing)}
-    return [row for rows in (_sweeps, _stress, _host, _device, _commands) for row in rows(samples)]
+    return [row for rows in (_sweeps, _stress, _through_c, _host, _device, _commands) for row in rows(samples)]
 
 
 def _under(samples: Samples, prefix: str) -> dict[str, float]:
@@ -98,6 +98,30 @@ def _stress(samples: Samples) -> Iterator[Row]:
             share, target = 100 * unchecked / checked, 60 if sizes == "mix" else 90
             yield Row(f"{name}.rate", f"stress, {_PROGRAMS[sizes]}", calls / checked, "calls/s")
             yield Row(name, "the same, against those programs unchecked", share, "%", target, at_most=False)
+
+
+_NCCL_TESTS_RATE = 800
+"""Checked calls a second: nccl-tests 2.19.6 with `-g 2 -c 20001` and 4 KiB, on NCCL 2.32.7 and one H100."""
+
+
+def _through_c(samples: Samples) -> Iterator[Row]:
+    loops = {
+        "small": "loops of small calls",
+        "graph": "loops of small calls as graphs",
+        "large": "loops of large calls",
+    }
+    for ranks, (workload, words) in product((2, 4, 8), (_PROGRAMS | loops).items()):
+        if f"{(name := f'c.{ranks}.{workload}')}.calls" in samples:
+            calls, checked, unchecked = (sum(samples[f"{name}.{what}"]) for what in ("calls", "checked", "unchecked"))
+            is_headline, rate = (ranks, workload) == (2, "small"), calls / checked
+            yield Row(
+                f"{name}.rate", f"{ranks} ranks, {words}", rate, "calls/s", 30_000 if is_headline else None, False
+            )
+            share, target = 100 * unchecked / checked, 60 if workload == "mix" else 90
+            yield Row(name, "against those programs unchecked", share, "%", target, at_most=False)
+            if is_headline:
+                versus = f"against nccl-tests' {_NCCL_TESTS_RATE} calls/s"
+                yield Row(f"{name}.versus", versus, rate / _NCCL_TESTS_RATE, "x", 35, at_most=False)
 
 
 def _host(samples: Samples) -> Iterator[Row]:

@@ -51,6 +51,7 @@ _RUN: dict[str, Callable[[Result], str | int]] = {
     **{name: _outcome(name) for name in OUTCOMES},
     "cases": lambda run: len(run.plan.cases),
     "cases-checked": lambda run: run.cases_checked,
+    "calls": lambda run: run.calls,
     "bytes-checked": lambda run: words.size(run.bytes_checked),
     "bound": _bound,
     "library": words.library,
@@ -69,7 +70,7 @@ _FAULTS: dict[str, Callable[[FaultRow], bool]] = {
     "faults-missed": lambda row: row.fired and not row.caught,
     "faults-named": lambda row: row.ok,
 }
-_OURS_ONLY = ("cases", "cases-checked", "bytes-checked", "findings", "faults-named")
+_OURS_ONLY = ("cases", "cases-checked", "calls", "bytes-checked", "findings", "faults-named")
 
 
 def narrowed(run: Result, options: Options) -> Result:

@@ -40,7 +40,8 @@ class Lines(Progress):
         self._within, self._calls = 0.0, ""
         extent = f"for {plan.duration:g} s" if plan.duration else count(self._total, "trial")
         sizes = (count(plan.nproc, "rank"), count(len(plan.arms), "arm"), count(len(plan.cases), "case"))
-        self.say(f"{plan.backend}, {', '.join(sizes)}: {extent}")
+        backends = " and ".join(dict.fromkeys(arm.backend or plan.backend for arm in plan.arms))
+        self.say(f"{backends}, {', '.join(sizes)}: {extent}")
 
     def _fraction(self) -> float:
         elapsed, done = time.monotonic() - self._started, self._counts.total() + self._within

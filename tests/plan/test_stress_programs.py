@@ -7,7 +7,7 @@ import pytest
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import COLLECTIVES
 from collective_truth.plan.model import Stress
-from collective_truth.plan.schedule import Schedule, count_manners, is_fed
+from collective_truth.plan.schedule import Schedule, count_manners, is_fed, manners_of
 from collective_truth.plan.stress import Menu, menu_cases
 
 
@@ -27,10 +27,7 @@ def test_they_follow_from_the_seed_and_reach_every_call_size_and_manner(world):
     assert {case.call for case in cases} == set(COLLECTIVES)
     assert {case.root for case in cases} == {None, *range(world)}
     assert min(case.count for case in cases) == 0 and max(case.count for case in cases) > 8 << 20
-    assert set(sum(map(Counter, map(count_manners, drawn)), Counter())) == set(MANNERS) - {
-        "in a group",
-        "in one long graph",
-    }
+    assert set(sum(map(Counter, map(count_manners, drawn)), Counter())) == set(manners_of(["torch"]))
     assert any(len({call.case for call in program}) == 1 and len(program) == 512 for program in drawn)
 
 

@@ -116,7 +116,7 @@ def test_stress_groups_calls_and_loops_on_symmetric_memory_with_a_small_log(swee
 
 def test_a_loop_gives_every_pass_new_bytes(sweep, host_library):
     """The output that is left unwritten would be right, if it were that of the pass before."""
-    stress = Stress(calls=8000, counts=(5,), loops=1)
+    stress = Stress(programs=1, counts=(5,), loops=1)
     arm = Arm(
         "a", 1, stress=stress, route="c", backend="nccl", library=host_library("STALE_EVERY=3000"), process="node"
     )

@@ -34,7 +34,7 @@ def read(path):
 
 def test_constants(path):
     text, api = read(path)
-    values = {name: int(value, 0) for name, value in re.findall(r"(\w+)(?: *= *| +)(-?(?:0x)?\d+)\s*[,}\n]", text)}
+    values = {name: int(value, 0) for name, value in re.findall(r"(\w+)(?: *=\s*| +)(-?(?:0x)?\d+)\s*[,}\n]", text)}
 
     def value(name):
         known = (api.prefix + word for word in SPELLINGS.get(name, [name[0].upper() + name[1:]]))

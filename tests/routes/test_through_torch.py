@@ -70,19 +70,14 @@ def test_each_route_really_takes_its_own_path(sweep, tmp_path):
 
 
 def test_stress_draws_each_routes_own_calls(sweep):
-    result = sweep(
-        routes=ROUTES[1:],
-        dtypes=("float32",),
-        counts=(7,),
-        collectives=("all_reduce", *["redistribute"][:HAS_DTENSOR]),
-        required=(),
-        stress=Stress(calls=1200),
-        seed=1,
+    arms = tuple(
+        Arm(route, 1, route=route, stress=Stress(programs=12, brief=True, counts=(7,))) for route in ROUTES[1:]
     )
+    cases = (SUM.replace("64", "7"), f"{SUM}/mode=grouped", "redistribute/float32/n=7/columns=3/placed=S0/to=S1")
+    result = sweep(arms=arms, cases=cases, required=(), seed=1)
     assert (result.verdict, result.doubts) == ("clean", [])
-    assert (
-        result.stress.covered["manner:in a group"] and bool(result.stress.covered["call:redistribute"]) == HAS_DTENSOR
-    )
+    assert result.stress.covered["manner:in a group"]
+    assert bool(result.stress.covered["call:redistribute"]) == HAS_DTENSOR
 
 
 @pytest.mark.skipif(not HAS_DTENSOR, reason="DTensor is not public")
@@ -94,8 +89,8 @@ def test_every_change_of_placement_on_four_ranks(tmp_path):
         result = Sweep(cluster, stack, Routing(cluster, stack, request, 4).plan(), Progress()).run(tmp_path)
     wrong = {case: outcome for case, outcome in case_outcomes(result).items() if outcome != "pass"}
     # Torch has flattened its collectives since 2.11, and gets uneven shards wrong there.
-    known = "redistribute/float32/n=5/columns=3/mesh=flat/placed=S0.S0/to=R.R"
-    assert wrong == ({known: "wrong"} if torch.__version__ >= "2.11" else {})
+    known = [f"redistribute/float32/n=5/columns=3/mesh=flat/placed=S0.S0/to={to}" for to in ("R.R", "R.S0")]
+    assert wrong == dict.fromkeys(known if torch.__version__ >= "2.11" else [], "wrong")
     assert all(known_bug(result, finding).url.endswith("194457") for finding in result.findings)
 
 
