@@ -59,16 +59,12 @@ def baseline(
     from collective_truth.analysis.baseline import baseline_of
     from collective_truth.analysis.baseline_file import baseline_text
     from collective_truth.analysis.verdict import load_all
+    from collective_truth.evidence.folder import create
     from collective_truth.report.document import printable
 
     text = baseline_text(baseline_of(load_all(folders), str(out)))
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        reason = "it already exists, and is never overwritten" if out.exists() else error.strerror
-        raise UsageError(f"cannot write {out}: {reason}") from None
+    with create(out) as file:
+        file.write(text.encode(errors="replace"))
     print(printable(f"Wrote {out}. Read it, since all that it lists is accepted; then give it to --baseline."))
 
 

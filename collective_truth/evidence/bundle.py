@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from collective_truth.backends.log_text import FRAME
-from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import FIRST_OF_DOCTOR, HEADER, JOURNAL, LOG_HEADING
+from collective_truth.evidence.folder import FIRST_OF_DOCTOR, HEADER, JOURNAL, LOG_HEADING, create
 from collective_truth.evidence.names import HOME, Names
 from collective_truth.evidence.sources import (
     SEAL,
@@ -220,12 +219,7 @@ def write_bundle(paths: Sequence[Path], out: Path, hide: Iterable[str], check: C
     sources = sorted((each for path in paths for each in open_sources(path)), key=lambda s: JOURNAL not in s.names)
     redactor = Redactor(sources, hide)
     runs = {"": sources} if sources[0].path in paths else {f"{source.path.name}/": [source] for source in sources}
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        file = out.open("xb")
-    except OSError as error:
-        reason = "it already exists, and is never overwritten" if out.exists() else error.strerror
-        raise UsageError(f"cannot write {out}: {reason}") from None
+    file = create(out)
     try:
         with file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
             for folder, own in runs.items():

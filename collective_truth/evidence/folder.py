@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -61,6 +62,15 @@ def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or not all(map(_left_by_claim, folder.iterdir()))):
         hint = " To finish that run, add --resume" if (folder / HEADER).exists() else ""
         raise UsageError(f"{folder} already exists and is not empty; it is never overwritten.{hint}")
+
+
+def create(path: Path) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("xb")
+    except OSError as error:
+        reason = "it already exists, and is never overwritten" if path.exists() else error.strerror
+        raise UsageError(f"cannot write {path}: {reason}") from None
 
 
 def _left_by_claim(path: Path) -> bool:

@@ -154,8 +154,8 @@ def open_sources(path: Path) -> list[Source]:
     """One run; or each of doctor's, which are named as folders are, even inside a bundle."""
     if path.is_file():  # opening a pipe would wait for ever
         return _Archive(path).runs()
-    if (path / FIRST_OF_DOCTOR / HEADER).exists() and not (path / HEADER).exists():
-        return _in_doctors_order(Folder(file.parent) for file in path.glob(f"*/{HEADER}"))
+    if (first := path / FIRST_OF_DOCTOR / HEADER).exists() and _inside(first, path) and not (path / HEADER).exists():
+        return _in_doctors_order(Folder(file.parent) for file in path.glob(f"*/{HEADER}") if _inside(file, path))
     if path.is_dir():
         return [Folder(path)]
     if path.parent.is_file() and (named := [run for run in _Archive(path.parent).runs() if run.path == path]):
