@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from collective_truth.analysis.effects import path_not_taken
 from collective_truth.analysis.result import ArmResult, Result, chance_of_no_failure
 from collective_truth.plan.cases import Case, parse_case
 from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, DEFAULT_ROUTE, PER_NODE, Arm
@@ -48,7 +49,7 @@ class Way(NamedTuple):
         return " ".join(part for part, own, its in zip(parts, self, other, strict=True) if own != its)
 
 
-class Tally(NamedTuple):
+class Tries(NamedTuple):
     way: Way
     wrong: int
     trials: int
@@ -56,19 +57,19 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    failing: Tally
-    other: Tally
+    failing: Tries
+    other: Tries
     cases: Sequence[Case]
 
     @property
     def at_fault(self) -> str | None:
-        """torch, or the library; None where this comparison cannot tell."""
+        """torch, or what is beneath it; None where this comparison cannot tell."""
         here, there = self.failing.way, self.other.way
         same_calls = {here.route, there.route} == {DEFAULT_ROUTE, C_ROUTE} and here._replace(route=there.route) == there
         if not (same_calls and all(case.call in _ONE_CALL for case in self.cases)):
             return None
         if self.other.wrong:
-            return "the library"
+            return "the library or the machine"
         # A race in the library may show by one route and not by another. A fault that shows every time is no race.
         every_time = self.failing.wrong == self.failing.trials and self.is_beyond_chance
         return "torch" if here.route == DEFAULT_ROUTE and every_time else None
@@ -116,17 +117,20 @@ def _ways(result: Result) -> dict[str, Way]:
     return {arm.name: Way.of(arm.arm, names[keys[arm.name][0]]) for arm in result.arms}
 
 
-def _tallies(arm: ArmResult, way: Way, cases: int) -> dict[int, Tally]:
-    wrong = Counter(number for trial in arm.trials for number in from_mask(trial.wrong & cases))
-    passed = Counter(number for trial in arm.trials for number in from_mask(trial.passed & cases))
-    return {number: Tally(way, wrong[number], trials) for number, trials in (wrong + passed).items()}
+def _tallies(result: Result, arm: ArmResult, way: Way, cases: int) -> dict[int, Tries]:
+    """A trial whose plain copies are broken says nothing of any library, nor does a pass by another path."""
+    trials = [trial for trial in arm.trials if all(finding.kind != "copy-broken" for finding in trial.findings)]
+    on_path = (trial for trial in trials if not path_not_taken(result, arm.arm, trial.observed))
+    wrong = Counter(number for trial in trials for number in from_mask(trial.wrong & cases))
+    passed = Counter(number for trial in on_path for number in from_mask(trial.passed & cases))
+    return {number: Tries(way, wrong[number], trials) for number, trials in (wrong + passed).items()}
 
 
-def _pairs(arms: Sequence[ArmResult], ways: dict[str, Way]) -> Iterator[tuple[int, Tally, Tally]]:
+def _pairs(result: Result, arms: Sequence[ArmResult], ways: dict[str, Way]) -> Iterator[tuple[int, Tries, Tries]]:
     cases = 0
     for trial in (trial for arm in arms for trial in arm.trials):
         cases |= trial.wrong
-    tallies = [_tallies(arm, ways[arm.name], cases) for arm in arms]
+    tallies = [_tallies(result, arm, ways[arm.name], cases) for arm in arms]
     for number in from_mask(cases):
         known = [own[number] for own in tallies if number in own]
         for at, failing in ((at, each) for at, each in enumerate(known) if each.wrong):
@@ -147,7 +151,7 @@ def blame(result: Result) -> list[Comparison]:
     if not result.findings or not (groups := [arms[:_MOST_ARMS_ALIKE] for arms in alike.values() if arms[1:]]):
         return []
     ways, merged = _ways(result), dict[str, tuple[Comparison, dict[Case, None]]]()
-    for number, failing, other in (pair for arms in groups for pair in _pairs(arms, ways)):
+    for number, failing, other in (pair for arms in groups for pair in _pairs(result, arms, ways)):
         one = Comparison(failing, other, [case := parse_case(result.plan.cases[number])])
         merged.setdefault(one.sentence, (one, {}))[1][case] = None
     found = [replace(one, cases=list(cases)) for one, cases in merged.values()]

@@ -4,10 +4,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from collective_truth.analysis.result import ArmResult
+from collective_truth.analysis.result import ArmResult, Result
 from collective_truth.backends import Backend, backend_for
 from collective_truth.backends.base import Observed
-from collective_truth.plan.model import REGISTERED, SYMMETRIC
+from collective_truth.plan.model import REGISTERED, SYMMETRIC, Arm
 
 _LIBRARY_SETTINGS = ("NCCL_", "RCCL_", "FLAGCX_", "GLOO_", "HSA_", "HIP_", "ROCR_")
 _CHOICES = {"NCCL_ALGO": "algorithm", "NCCL_PROTO": "protocol"}
@@ -52,21 +52,24 @@ def describe_effects(backend: Backend, arms: Sequence[ArmResult]) -> None:
             arm.notes.insert(0, f"{no_effect}it ran with the same configuration as {first.name}")
 
 
-def paths_not_taken(arms: Sequence[ArmResult]) -> Iterator[str]:
-    """A library may accept a window, and then run its ring. Such a pass says nothing of what was asked."""
-    for arm in arms:
-        seen = [trial.observed for trial in arm.trials if trial.passed]
-        algorithms = [{tuning.algorithm for tuning in observed.tuning} for observed in seen]
-        if arm.arm.memory == REGISTERED and not all(observed.registered for observed in seen):
-            yield f"arm {arm.name}: the log does not show that registered memory was used"
-        elif arm.arm.memory == SYMMETRIC and any(used.isdisjoint({"SYMMETRIC", *_COPY_ENGINES}) for used in algorithms):
-            yield f"arm {arm.name}: the log does not show that symmetric memory was used"
-        elif _asks_for_copy_engines(arm) and any(used.isdisjoint(_COPY_ENGINES) for used in algorithms):
-            yield f"arm {arm.name}: the log does not show that the copy engines were used"
+def path_not_taken(result: Result, arm: Arm, observed: Observed) -> str | None:
+    """What the arm asked for, and a trial's log does not show. A library may accept a window and then run its ring."""
+    used = {tuning.algorithm for tuning in observed.tuning}
+    if arm.memory == REGISTERED and not observed.registered:
+        return "registered memory was"
+    if arm.memory != SYMMETRIC:
+        return None
+    if used.isdisjoint({"SYMMETRIC", *_COPY_ENGINES}):
+        return "symmetric memory was"
+    policy = arm.env.get("NCCL_CTA_POLICY") or result.fingerprint.get("env.NCCL_CTA_POLICY", "")
+    return "the copy engines were" if re.search("^[23]$|(?i:zero)", policy) and used.isdisjoint(_COPY_ENGINES) else None
 
 
-def _asks_for_copy_engines(arm: ArmResult) -> bool:
-    return arm.arm.memory == SYMMETRIC and bool(re.search("^[23]$|(?i:zero)", arm.arm.env.get("NCCL_CTA_POLICY", "")))
+def paths_not_taken(result: Result) -> Iterator[str]:
+    for arm in result.arms:
+        missed = (path_not_taken(result, arm.arm, trial.observed) for trial in arm.trials if trial.passed)
+        if path := next(filter(None, missed), None):
+            yield f"arm {arm.name}: the log does not show that {path} used"
 
 
 def _is_unread(backend: Backend, name: str) -> bool:

@@ -71,7 +71,7 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
     result.doubts += _passed_untested(result)
     # A replay is asked for certain programs, whatever they hold.
     result.doubts += unstreamed(result, [arm for arm in result.arms if not _has_set_programs(arm)])
-    result.doubts += [*_unproven(result, backend), *paths_not_taken(result.arms)] if read_logs else []
+    result.doubts += [*_unproven(result, backend), *paths_not_taken(result)] if read_logs else []
     return result
 
 

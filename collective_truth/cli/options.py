@@ -41,7 +41,7 @@ BaselinePath = Annotated[
     option("--baseline", help="Known failures: a run folder, or a file from `baseline`. Exit 0 if nothing is new."),
 ]
 TextOrJson = Annotated[str, typer.Option("--format", help="text or json.")]
-Trust = Annotated[bool, option("--trust", help="Allow the variables and imports in a run folder that can run code.")]
+Trust = Annotated[bool, option("--trust", help="Allow the variables, imports and libraries that a run folder names.")]
 
 
 Arms = Annotated[list[str] | None, option("--arm", help="An arm, in place of the plan's.", metavar="'NAME:K=V K=V'")]

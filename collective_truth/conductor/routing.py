@@ -11,7 +11,7 @@ from collective_truth.plan.model import C_ROUTE, DEFAULT_ROUTE, PER_NODE, PER_RA
 from collective_truth.plan.request import Request
 from collective_truth.plan.stress import LOOP_EVERY
 from collective_truth.records.messages import Refusal, Survey
-from collective_truth.records.trial import Probed
+from collective_truth.records.trial import Build, Probed
 
 _SHARES_A_DEVICE_FROM = (2, 30, 0)
 _MOST_ON_ONE_DEVICE = 8
@@ -47,8 +47,8 @@ class Routing:
             if isinstance(answer, Refusal):
                 raise UsageError(f"rank {rank}: {answer.reason}" if len(firsts) > 1 else answer.reason)
         found = [answer for answer in answers.values() if isinstance(answer, Probed)]
-        if len({answer.c_library for answer in found}) > 1:
-            raise UsageError(f"the nodes have different versions of {loading.library or 'the library'}")
+        if len({answer.build for answer in found}) > 1 and loading.library:
+            raise UsageError(f"the nodes have different files at {loading.library}")
         return max(found, key=lambda answer: len(answer.lacking))
 
     def lacking(self, routes: tuple[str, ...], cases: tuple[str, ...] = ()) -> dict[str, str]:
@@ -65,24 +65,21 @@ class Routing:
             plan = plan_for(replace(request, skipped_routes=lacking), *place)
         return replace(plan, arms=tuple(map(self.fitted, plan.arms)))
 
-    def version(self, arm: Arm) -> str:
-        return ".".join(map(str, self._library(arm)[1]))
-
-    def _library(self, arm: Arm) -> tuple[str, tuple[int, int, int]]:
+    def build(self, arm: Arm) -> Build:
         found = self._loaded(_Loading.of(arm))
-        if found.c_library is None:
+        if found.build is None:
             raise UsageError(found.lacking[C_ROUTE])
-        return found.c_library
+        return found.build
 
     def fitted(self, arm: Arm) -> Arm:
         if arm.route != C_ROUTE:
             return arm
-        (backend, version), sharers = self._library(arm), self._sharers
+        build, sharers = self.build(arm), self._sharers
         obstacle = None
-        if backend == "flagcx":
+        if build.backend == "flagcx":
             obstacle = "FlagCX needs a process for each rank"
-        elif sharers > 1 and (backend != "nccl" or version < _SHARES_A_DEVICE_FROM):
-            obstacle = f"they share a GPU, which needs NCCL 2.30 or later, and this is {self.version(arm)}"
+        elif sharers > 1 and (build.backend != "nccl" or build.version < _SHARES_A_DEVICE_FROM):
+            obstacle = f"they share a GPU, which needs NCCL 2.30 or later, and this is {build.number}"
         elif sharers > _MOST_ON_ONE_DEVICE:
             obstacle = f"at most {_MOST_ON_ONE_DEVICE} can share a GPU"
         if arm.process == PER_NODE and obstacle:
@@ -91,4 +88,4 @@ class Routing:
         # Processes that share a GPU take turns on it, and are too slow for a loop to get round.
         if arm.stress and arm.is_for_stress and not arm.backend and (sharers == 1 or process == PER_NODE):
             arm = replace(arm, stress=replace(arm.stress, loops=LOOP_EVERY))
-        return replace(arm, backend=backend, process=process, init="eager")
+        return replace(arm, backend=build.backend, process=process, init="eager")

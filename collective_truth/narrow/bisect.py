@@ -13,7 +13,8 @@ from collective_truth.conductor.choice import choose_stack
 from collective_truth.conductor.launchers import local_cluster
 from collective_truth.conductor.routing import Routing
 from collective_truth.errors import UsageError
-from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
+from collective_truth.machine.host import library_hash
+from collective_truth.narrow.lab import CALIBRATION_TRIALS, MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
 from collective_truth.narrow.replay import replay_request
 from collective_truth.narrow.shrink import Target, choose_target, shrinker_for
 from collective_truth.plan.cases import parse_case
@@ -21,8 +22,6 @@ from collective_truth.plan.model import C_ROUTE, PER_RANK
 from collective_truth.plan.multiply import library_names
 from collective_truth.report import words
 from collective_truth.report.document import Document, Section, Table, bullets
-
-_CALIBRATION_TRIALS = 6
 
 
 @dataclass(eq=False)
@@ -99,12 +98,12 @@ class _Search:
             except UsageError as error:
                 build.skipped = str(error)
                 return
-            build.version, build.lab = self._routing.version(arm), self._lab.through(arm)
+            build.version, build.lab = self._routing.build(arm).number, self._lab.through(arm)
         while found.fails(build) is None and not build.skipped:
             self._tally(build, min(max(1, build.passes), 8, found.needed - build.passes))
-        if build.failures and not self._setup.program:
+        if build.failures:
             # The rate may be lower here than it was in the run. Builds that have passed may then need more trials.
-            self._tally(build, max(0, _CALIBRATION_TRIALS - build.failures - build.passes))
+            self._tally(build, max(0, CALIBRATION_TRIALS - build.failures - build.passes))
             needed = repeats_for(build.failures, build.failures + build.passes)
             found.needed = min(MAX_REPEATS, max(found.needed, needed))
 
@@ -113,7 +112,7 @@ class _Search:
         failures, passes = build.lab.failures(self._setup, trials) if trials else (0, 0)
         build.failures, build.passes = build.failures + failures, build.passes + passes
         if failures + passes < trials and not build.failures:
-            build.skipped = "it refused the call, or failed in another way"
+            build.skipped = "it refused a call, did not take the path asked for, or failed in another way"
 
 
 def bisect(
@@ -135,9 +134,7 @@ def bisect(
     through_c = replace(result, plan=replace(result.plan, arms=tuple(arms)))
     request = replace(replay_request(through_c, target.arm, None, None, trusted), locate=False)
     builds = [Build(path, name) for path, name in library_names(libraries).items()]
-    # A program is itself repeated until a fault of the rate seen is all but sure to show.
-    needed = 1 if target.program is not None else repeats_for(target.failures, target.trials)
-    if needed > MAX_REPEATS:
+    if (needed := repeats_for(target.failures, target.trials)) > MAX_REPEATS:
         raise UsageError(f"it showed in {target.failures} of {target.trials} trials, which is too rare to bisect")
     found, deadline = Bisection(target, builds, needed), time.monotonic() + budget
     with local_cluster(result.plan.nproc) as cluster, TemporaryDirectory(prefix="collective-truth-") as scratch:
@@ -148,11 +145,22 @@ def bisect(
             _Search(found, setup, lab, Routing(cluster, stack, request, result.plan.nproc), say).run()
         except OutOfTime:
             found.notes.append("The time budget ran out; raise --budget.")
-    if result.plan.arm(target.arm).route != C_ROUTE and not any(build.failures for build in builds):
-        # Otherwise one that needs torch would seem to be mended in every build.
-        found.notes.append("It was found through torch, and has not been seen through the C API. Try `shrink`.")
+    if doubt := _doubt(result, found):
+        found.notes.append(f"{doubt} So no build is called free of it. Try `shrink`.")
         found.needed = max(found.needed, *(build.passes + 1 for build in builds))
     return found
+
+
+def _doubt(result: Result, found: Bisection) -> str | None:
+    """Why a build that passes may only show that the search does not make what the fault needs."""
+    if result.plan.arm(found.target.arm).route != C_ROUTE and not any(build.failures for build in found.builds):
+        return "It was found through torch, and has not been seen through the C API."
+    software = (record for trial in result.trials if trial.arm == found.target.arm for record in trial.software)
+    guilty = {digest for record in software for digest in record.libraries.values()}
+    if result.header.origin:  # a launch that crashes has no such record
+        guilty.add(result.header.origin.files.get(str(result.plan.arm(found.target.arm).library)))
+    again = next((b for b in found.builds if found.fails(b) is False and library_hash(b.path) in guilty), None)
+    return again and f"{again.name} is the very build in which it was found, and it did not show again."
 
 
 def _answer(found: Bisection) -> str:

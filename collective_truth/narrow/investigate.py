@@ -92,7 +92,7 @@ def investigate(
         if ran.outcome == target.outcome:
             break
     says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)
-    command = None if function and not fails_without else perf_command(shrunk.setup, backend.name)
+    command = None if function and not fails_without else perf_command(shrunk.setup, backend.name, chosen)
     fails = ran.outcome == target.outcome
     return Investigation(shrunk, chosen.inject, script, fails, says, command, function, fails_without)
 
@@ -111,12 +111,15 @@ def _ways(routing: Routing, own: Arm, builds: Sequence[str], title: str) -> list
     through_c = replace(own, route=C_ROUTE, process=own.process or PER_RANK)
     arms, names = [], {"": (title, "")}
     for arm in (own, replace(plain, route=DEFAULT_ROUTE), through_c, *(replace(through_c, library=b) for b in builds)):
+        key = ""
+        with suppress(UsageError):  # torch's own library may have no C API
+            build = routing.build(arm)
+            key = build.sha256
+            names.setdefault(key, (f"{backend_for(build.backend).title} {build.number}", arm.library or "torch's"))
         with suppress(UsageError):
-            if (arm := routing.fitted(arm)).backend:
-                names[arm.library or ""] = f"{backend_for(arm.backend).title} {routing.version(arm)}", arm.library or ""
-            arms.append(arm)
+            arms.append((routing.fitted(arm), key))
     named = build_names(names)
-    return list({Way.of(arm, named[arm.library or ""]): arm for arm in arms}.items())
+    return list({Way.of(arm, named[key]): arm for arm, key in arms}.items())
 
 
 def _try_without_function(lab: Lab, shrunk: Shrunk, say: Callable[[str], None]) -> bool | None:

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from collective_truth.analysis.effects import path_not_taken
 from collective_truth.analysis.result import Result, Trial
 from collective_truth.analysis.verdict import load
 from collective_truth.conductor.choice import Stack
@@ -23,6 +24,7 @@ from collective_truth.supervisor.pool import MAX_AHEAD
 MISS_CHANCE = 0.005
 """How often one probe may take a failing set-up for a passing one."""
 MAX_REPEATS = 300
+CALIBRATION_TRIALS = 6
 _HANG_SECONDS = 10.0
 
 
@@ -41,6 +43,8 @@ class Setup:
     """How all of those calls are made, where they are a stress program."""
     calls: int = 1
     """The program is made again and again until there have been this many."""
+    is_loop: bool = False
+    """On the same memory and graphs each time."""
 
     def with_program(self, program: Sequence[PlannedCall]) -> "Setup":
         *earlier, case = (parse_case(call.case) for call in program)
@@ -91,7 +95,8 @@ class Lab:
         arm = replace(self.arm, env=dict(setup.variables), inject=tuple(planted), repeats=trials)
         arm = replace(arm, first_trial=self.next_trial, case_timeout=patience)
         cases = tuple(case.id for case in (*setup.earlier, setup.case))
-        arm = replace(arm, stress=Stress(self.seconds, setup.calls, script=setup.program) if setup.program else None)
+        stress = Stress(self.seconds, setup.calls, script=setup.program, loops=int(setup.is_loop))
+        arm = replace(arm, stress=stress if setup.program else None)
         if setup.program:
             cases = (replace(PLAIN_GATHER, mode=NO_CALL).id,)
         cold = self.request.cold if stack is self.stack else None
@@ -101,11 +106,15 @@ class Lab:
         result = self._run(stack, replace(plan, cases=cases, rotate=False))  # an earlier call may be the very same case
         self.next_trial += trials
         self.trials_run += len(result.trials)
+        # A pass counts only if the calls were really made, and by the path that the arm asks for.
+        tried = [t for t in result.trials if setup.case.mode == NO_CALL or not path_not_taken(result, arm, t.observed)]
         if setup.program:
-            outcomes = [trial.outcome for trial in result.trials if trial.stress.calls or trial.breaks]
-            return outcomes.count(self.outcome), outcomes.count("pass")
+            failed = sum(trial.outcome == self.outcome for trial in result.trials if trial.stress.calls or trial.breaks)
+            return failed, sum(t.outcome == "pass" and t.stress.calls > 0 and not t.stress.refused for t in tried)
         failed = sum(self._failed(trial, setup.case.id) for trial in result.trials)
-        return failed, sum(trial.passed >> (len(plan.cases) - 1) & 1 for trial in result.trials)
+        if not self.in_a_case:  # it may lie after the last case
+            return failed, sum(trial.outcome == "pass" for trial in tried)
+        return failed, sum(trial.passed >> (len(plan.cases) - 1) & 1 for trial in tried)
 
     def _run(self, stack: Stack, plan: Plan) -> Result:
         """Bare trials: no control, no going on after a break, and the next interpreters always started ahead."""

@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from collective_truth.analysis.blame import Comparison, Tally, Way
+from collective_truth.analysis.blame import Comparison, Tries, Way
 from collective_truth.analysis.result import Result, Trial
 from collective_truth.analysis.summaries import size_of
 from collective_truth.conductor.choice import choose_stack
 from collective_truth.errors import UsageError
-from collective_truth.narrow.lab import MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
+from collective_truth.narrow.lab import CALIBRATION_TRIALS, MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
 from collective_truth.plan.cases import NO_CALL, PLAIN_GATHER, Case, parse_case
-from collective_truth.plan.model import C_ROUTE, Arm, Plan, PlannedCall
+from collective_truth.plan.model import C_ROUTE, SYMM_MEM_ROUTE, Arm, Plan, PlannedCall
 from collective_truth.plan.privacy import recorded_value
 from collective_truth.plan.request import Request
 from collective_truth.plan.schedule import MANNERS, PLAIN_CALL
@@ -21,7 +21,6 @@ from collective_truth.records.trial import program_in
 
 T = TypeVar("T")
 
-_CALIBRATION_TRIALS = 6
 _CONFIRMING_TRIALS = 2
 _COMPARED_TRIALS = 4
 """The fewest in which all failing here and none there is beyond chance."""
@@ -42,6 +41,11 @@ class Target:
     program: int | None = None
     """The stress program that it was in."""
     call: int | None = None
+
+    @property
+    def sort(self) -> object:
+        """The same for one fault in any trial. Each trial's programs have other cases."""
+        return self.arm, self.outcome, self.case if self.program is None else None, self.program is None
 
 
 @dataclass
@@ -79,7 +83,7 @@ def choose_target(result: Result, arm: str | None, case: str | None) -> Target:
     if not failures:
         raise UsageError(f"{result.path} has no such wrong, crashing or hanging case: there is nothing to shrink")
     first = failures[0]
-    alike = {f.trial for f in failures if (f.arm, f.outcome, f.case) == (first.arm, first.outcome, first.case)}
+    alike = {each.trial for each in failures if each.sort == first.sort}
     ran = next(each.ran for each in result.arms if each.name == first.arm)
     return replace(first, failures=len(alike), trials=max(ran, len(alike)))
 
@@ -103,13 +107,16 @@ class Shrinker:
         """`order` is the cases of the trial that failed, as it ran them."""
         self._lab, self._say, request = lab, say, lab.request
         case = target.case or order[0]
-        self._earlier = tuple(map(parse_case, order[: order.index(case)]))
+        self._order = tuple(map(parse_case, order))
+        self._earlier = self._order[: order.index(case)]
         self.found = Shrunk(target, Setup(parse_case(case), request.nproc or 1, tuple(lab.arm.env.items())))
 
     @property
     def as_it_failed(self) -> Setup:
         """With nothing yet taken away."""
-        return replace(self.found.setup, earlier=self._earlier)
+        if self.found.target.case:
+            return replace(self.found.setup, earlier=self._earlier)
+        return replace(self.found.setup, earlier=self._order[:-1], case=self._order[-1])
 
     def run(self, ways: Sequence[tuple[Way, Arm]] = ()) -> Shrunk:
         """`ways` has the arm's own first, and then those to compare it with."""
@@ -131,7 +138,7 @@ class Shrinker:
 
     def _compare(self, ways: Sequence[tuple[Way, Arm]]) -> None:
         found, lab = self.found, self._lab
-        if len(ways) < 2 or found.target.outcome != "wrong":
+        if len(ways) < 2 or found.fails_without_collective or found.target.outcome != "wrong":
             return
         self._say("trying it through other routes and libraries")
         trials, cases = max(_COMPARED_TRIALS, lab.repeats), (*found.setup.earlier, found.setup.case)
@@ -142,7 +149,7 @@ class Shrinker:
             ):
                 failures, passes = (other := lab.through(arm)).failures(found.setup, trials)
                 lab.trials_run += other.trials_run
-                tallies += [Tally(way, failures, failures + passes)] if failures + passes else []
+                tallies += [Tries(way, failures, failures + passes)] if failures + passes else []
         if tallies and tallies[0].way == ways[0][0] and tallies[0].wrong:
             found.elsewhere = [Comparison(tallies[0], other, cases) for other in tallies[1:]]
 
@@ -159,8 +166,8 @@ class Shrinker:
             setup, failures, trials = replace(found.setup, earlier=earlier), 0, 0
             lab.next_trial = found.target.trial  # the first try has the very payloads that failed
             while trials < min(MAX_REPEATS, needed) or (0 < failures < 3 and trials < MAX_REPEATS):
-                failures += lab.failures(setup, _CALIBRATION_TRIALS)[0]
-                trials += _CALIBRATION_TRIALS
+                failures += lab.failures(setup, CALIBRATION_TRIALS)[0]
+                trials += CALIBRATION_TRIALS
                 if failures >= 3:
                     break
             if failures:
@@ -247,7 +254,7 @@ class Shrinker:
             found.fails_on_gloo = True
         else:
             gloo = choose_stack(lab.cluster, Request(backends=("gloo",), imports=lab.request.imports))
-            on_gloo = lab.through(Arm("", 0) if lab.arm.route in (C_ROUTE, "symm-mem") else lab.arm)
+            on_gloo = lab.through(Arm("", 0) if lab.arm.route in (C_ROUTE, SYMM_MEM_ROUTE) else lab.arm)
             found.fails_on_gloo = on_gloo.fails(found.setup, stack=gloo)
             lab.trials_run += on_gloo.trials_run
         idle = replace(found.setup, case=replace(found.setup.case, mode=NO_CALL), earlier=())
@@ -263,6 +270,7 @@ class ProgramShrinker(Shrinker):
         menu = Menu(checked, trial.streamed.favoured, lab.arm.stress, plan.nproc, plan.device == "cpu")
         key = plan.key(target.arm, target.trial)
         self._program = tuple(menu.program(key, target.program))
+        self._is_loop = menu.passes(target.program, self._program) > 1
         cases = [plan.cases[number] for number in plan.order(target.trial) if plan.cases[number] in checked]
         last = [PlannedCall(replace(parse_case(case), mode=None).id) for case in cases[-_CALLS_WORTH_SIMPLIFYING:]]
         self._before = tuple(menu.program(key, target.program - 1) if target.program else last)
@@ -274,7 +282,8 @@ class ProgramShrinker(Shrinker):
 
     @property
     def as_it_failed(self) -> Setup:
-        return replace(self.found.setup.with_program(self._before + self._program), calls=self._calls)
+        program = self._program if self._is_loop else self._before + self._program
+        return replace(self.found.setup.with_program(program), calls=self._calls, is_loop=self._is_loop)
 
     def steps(self) -> list[Callable[[], None]]:
         return [self._fewest_calls, self._ranks, self._variables, self._plainest, self._size]
@@ -299,7 +308,8 @@ class ProgramShrinker(Shrinker):
                 found.reproduced = True
                 return True
         self._say("reproducing it by making the calls again and again")
-        found.setup, last = replace(found.setup, calls=self._calls), parse_case(windows[0][-1].case)
+        found.setup = replace(found.setup, calls=self._calls, is_loop=self._is_loop)
+        last = parse_case(windows[0][-1].case)
         smallest = (PlannedCall(replace(last, count=min(last.count, 64) or 64).id),)
         found.reproduced = any(map(self._try, dict.fromkeys([smallest, *windows[:2], self._program])))
         if not found.reproduced:

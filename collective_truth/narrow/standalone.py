@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,15 @@ from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import ALL, FORMS, Call
 from collective_truth.plan.dtypes import DTYPES, PREMUL_SCALE
-from collective_truth.plan.model import DEFAULT_MEMORY, PER_NODE, Arm, PlannedCall
+from collective_truth.plan.model import (
+    DEFAULT_MEMORY,
+    PER_NODE,
+    REGISTERED,
+    SYMM_MEM_ROUTE,
+    SYMMETRIC,
+    Arm,
+    PlannedCall,
+)
 from collective_truth.plan.placements import shard_of
 from collective_truth.plan.privacy import is_recordable, recorded_value
 from collective_truth.plan.programs import GROUPED, MIXED, ROUNDS, Step
@@ -218,7 +226,10 @@ def standalone_script(
         blocks=list(_program(setup, route, backend.device == "cpu") if setup.program else _isolated(setup, route)),
         prelude=prelude(route),
         api=FLAGCX_API if backend.name == "flagcx" else NCCL_API,
-        pooled=arm.memory != DEFAULT_MEMORY or route == "symm-mem",
+        pooled=arm.memory != DEFAULT_MEMORY,
+        symm_mem=route == SYMM_MEM_ROUTE,
+        places=list(accumulate([0, *(2 * footprint(case, setup.nproc) + 8192 * setup.nproc for case in cases)])),
+        buffers=list(dict.fromkeys(spare.buffer for spare in Schedule(setup.program, on_host=True).spares)),
         world_of=lambda case: _contributors(case, setup.nproc),
         setup=setup,
         buffer_bytes=max(2 * footprint(case, setup.nproc) + 4096 for case in cases),
@@ -288,7 +299,7 @@ _TYPES = {
 _OPS = {"sum": "sum", "product": "prod", "min": "min", "max": "max", "avg": "avg", "premul_sum": "mulsum"}
 
 
-def perf_command(setup: Setup, backend: str) -> str | None:
+def perf_command(setup: Setup, backend: str, arm: Arm | None = None) -> str | None:
     case = setup.case
     special = (
         case.layout
@@ -310,5 +321,7 @@ def perf_command(setup: Setup, backend: str) -> str | None:
     words = [program, "-b", nbytes, "-e", nbytes, "-g", setup.nproc, "-d", _TYPES.get(case.dtype, case.dtype), "-c", 1]
     words += ["-o", _OPS[case.op]] if case.op else []
     words += ["-r", case.root] if case.root is not None and not case.row.pairwise else []
-    variables = (f"{name}={shlex.quote(recorded_value(name, value))}" for name, value in setup.variables)
+    words += {REGISTERED: ["-R", 1], SYMMETRIC: ["-R", 2]}.get(arm.memory, []) if arm else []
+    settings = (*([("LD_PRELOAD", arm.library)] if arm and arm.library else []), *setup.variables)
+    variables = (f"{name}={shlex.quote(recorded_value(name, value))}" for name, value in settings)
     return " ".join([*variables, *map(str, words)])

@@ -6,7 +6,7 @@ from functools import cached_property
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_START_TIMEOUT = 120.0
 """A healthy communicator of 8 GPUs can take a minute to start."""
-DEFAULT_ROUTE, C_ROUTE = "torch", "c"
+DEFAULT_ROUTE, C_ROUTE, SYMM_MEM_ROUTE = "torch", "c", "symm-mem"
 DEFAULT_MEMORY, REGISTERED, SYMMETRIC = MEMORY_KINDS = ("default", "registered", "symmetric")
 PER_RANK, PER_NODE = PROCESSES = ("rank", "node")
 """What one process holds."""

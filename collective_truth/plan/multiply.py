@@ -14,6 +14,8 @@ from collective_truth.plan.spelling import names_in, texts
 
 def library_path(text: str) -> str:
     """Absolute, so that the loader never looks for it elsewhere."""
+    if not text.strip():
+        raise UsageError("the library's name is empty")
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.isfile(path):
         raise UsageError(f"the library {text} is {'a folder, not a file' if os.path.isdir(path) else 'missing'}")
@@ -26,7 +28,7 @@ def ways_asked(routes: object, libraries: object, memories: object, process: str
         "routes": tuple(dict.fromkeys(names_in(routes))),
         "libraries": tuple(dict.fromkeys(map(library_path, texts(libraries)))),
         "memories": tuple(dict.fromkeys(require_known("memory", kind, MEMORY_KINDS) for kind in names_in(memories))),
-        "process": process and require_known("process", process, PROCESSES),
+        "process": process and require_known("process", process.lower(), PROCESSES),
     }
 
 
@@ -47,15 +49,19 @@ def needs_c_route(library: str | None, memory: str, process: str | None) -> bool
 def multiplied(
     arms: Sequence[Arm], routes: Sequence[str], libraries: Sequence[str], memories: Sequence[str], process: str | None
 ) -> list[Arm]:
-    """Libraries, memory and processes are the c route's, so they imply it, and leave other routes' arms alone."""
+    """Libraries, memory and processes are the c route's. They imply it, unless some arm takes it already."""
     implied = libraries or any(needs_c_route(None, memory, process) for memory in memories or [DEFAULT_MEMORY])
-    routes, names = list(dict.fromkeys([*routes, *([C_ROUTE] if implied else [])])), library_names(libraries)
-    result = []
+    if implied and (routes or all(arm.route != C_ROUTE for arm in arms)):
+        routes = list(dict.fromkeys([*routes, C_ROUTE]))
+    result, names = [], library_names(libraries)
     for arm in arms:
-        for route in routes or [arm.route]:
+        only_c = needs_c_route(arm.library, arm.memory, arm.process)
+        if only_c and routes and C_ROUTE not in routes:
+            raise UsageError(f"arm {arm.name} has a library, memory or process that only route {C_ROUTE} can give it")
+        for route in [C_ROUTE] if only_c else routes or [arm.route]:
             name = f"{arm.name}/{route}" if len(routes) > 1 else arm.name
             if route != C_ROUTE:
-                result.append(replace(arm, name=name, route=route, library=None, memory=DEFAULT_MEMORY, process=None))
+                result.append(replace(arm, name=name, route=route, process=None))
                 continue
             files: Sequence[str | None] = libraries or (arm.library,)
             for library, memory in product(files, memories or [arm.memory]):

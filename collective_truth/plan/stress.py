@@ -131,7 +131,7 @@ class Menu:
         self._by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
 
     def _is_loop(self, number: int) -> bool:
-        return bool(self.stress.loops and not self.stress.script) and (number + 1) % self.stress.loops == 0
+        return self.stress.loops > 0 and (number + 1) % self.stress.loops == 0
 
     def passes(self, number: int, calls: Sequence[PlannedCall]) -> int:
         """The most that program makes."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import msgspec
-from msgspec import field
+from msgspec import Struct, field
 
 from collective_truth.plan.model import DEFAULT_MEMORY, DEFAULT_ROUTE, Stress
 from collective_truth.records.run import Fired, Found, Software, Streamed, Tagged, Tally, to_line
@@ -98,6 +98,16 @@ class Outcome(Tagged, tag=True):
     """Why it was not checked; or, for a full-range sum, the digest of the result."""
 
 
+class Build(Struct, frozen=True):
+    backend: str
+    version: tuple[int, int, int]
+    sha256: str
+
+    @property
+    def number(self) -> str:
+        return ".".join(map(str, self.version))
+
+
 class Probed(Tagged, tag=True):
     device: str
     indexes: list[int]
@@ -108,8 +118,8 @@ class Probed(Tagged, tag=True):
     libraries: list[str]
     lacking: dict[str, str] = field(default_factory=dict)
     """Route -> why."""
-    c_library: tuple[str, tuple[int, int, int]] | None = None
-    """The backend and version of what the c route would load."""
+    build: Build | None = None
+    """What the c route would load."""
 
 
 class Raised(Tagged, tag=True):

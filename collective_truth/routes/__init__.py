@@ -119,10 +119,13 @@ class Route(ABC):
 
     def tally(self, tensors: Sequence[Any], communicator: Any) -> None:
         """Sum one int32 tensor for each held rank, in place, over the world. It carries the verdict."""
+        self.issue(*self.tally_call(tensors, communicator), blocking=True)
+
+    def tally_call(self, tensors: Sequence[Any], communicator: Any) -> Issue:
         world, count = self.opening.world, len(tensors[0])
         held = zip(self.opening.ranks, tensors, strict=True)
         calls = [Call(RankShape(me, world, 0, count), [own], [own], range(world), communicator) for me, own in held]
-        self.issue(Case("all_reduce", "int32", count, "sum"), calls, blocking=True)
+        return Case("all_reduce", "int32", count, "sum"), calls
 
     def observed(self) -> Observed:
         """The library's name, version and channels, where it can be asked."""

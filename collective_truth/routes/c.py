@@ -227,8 +227,8 @@ class CRoute(Route):
 
     def _steps(self, case: Case, call: Call) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         library, rank = self._library, call.ranks[call.shape.me]
-        if lacks := self._lacks or (call.communicator is None and "CommSplit"):
-            raise MissingSymbol(f"the library has no {library.api.prefix}{lacks}")
+        if call.communicator is None:
+            raise MissingSymbol(f"the library has no {library.api.prefix}CommSplit")
         if case.dtype not in library.api.types:
             raise MissingSymbol(f"the library has no {case.dtype}")
         own, device, dtype = call.communicator[rank], self._devices[rank], library.api.types.index(case.dtype)
@@ -266,17 +266,22 @@ class CRoute(Route):
 
     def bind(self, case: Case, calls: Sequence[Call], blocking: bool) -> Callable[[], None]:
         """Every call only joins its stream, so none has anything to wait on."""
+        self._require_memory()
         return self._bind([(case, calls)])
 
     def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> None:
         self.bind(case, calls, blocking)()
 
     def issue_together(self, group: Sequence[Issue]) -> None:
+        self._require_memory()
         self._bind(group)()
 
     def tally(self, tensors: Sequence[Any], communicator: Any) -> None:
-        self._lacks = None  # the verdict is in ordinary memory
-        super().tally(tensors, communicator)
+        self._bind([self.tally_call(tensors, communicator)])()
+
+    def _require_memory(self) -> None:
+        if self._lacks:
+            raise MissingSymbol(f"the library has no {self._library.api.prefix}{self._lacks}")
 
     def require_healthy(self) -> None:
         """FlagCX's own transports cannot be asked."""

@@ -85,7 +85,7 @@ class Stream:
         checker: Checker,
         stress: Stress,
         emitters: Sequence[Callable[[Event], None]],
-        after_first_pass: Callable[[], object] = str,
+        after_first_pass: Callable[[], None] | None = None,
     ) -> None:
         """There is one emitter for each held rank."""
         self._after_first_pass = after_first_pass
@@ -190,8 +190,9 @@ class Stream:
         checker.route.opening.logged()  # earlier lines are no reason for these calls
         executor = _ProgramExecutor(checker, operands, number, self._pulse)
         executor.run_pass(schedule.steps)
-        self._after_first_pass()
-        self._after_first_pass = str
+        if self._after_first_pass:
+            self._after_first_pass()
+            self._after_first_pass = None
         refused = {at for at, c in enumerate(calls) if (c.case, _blocks(c)) in executor.refused}
         refused |= {at + 1 for at in refused if at + 1 < len(calls) and is_fed(calls, at + 1)}
         made = [call for at, call in enumerate(calls) if at not in refused] if refused else calls

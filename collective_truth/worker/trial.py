@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from collective_truth.backends import Backend
 from collective_truth.faults.injector import Injector, with_faults
+from collective_truth.machine.host import library_hash
 from collective_truth.machine.software import flaggems_state, loaded_libraries
 from collective_truth.memory.buffers import Memory
 from collective_truth.memory.device import Device
@@ -24,7 +25,7 @@ from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, DEFAULT_ROUTE
 from collective_truth.records.run import Found, Software, Tally
-from collective_truth.records.trial import LOADING, Begin, Complete, Event, Events, Order, Phase, Probed
+from collective_truth.records.trial import LOADING, Begin, Build, Complete, Event, Events, Order, Phase, Probed
 from collective_truth.routes import Opening, route_for
 from collective_truth.routes.c import library_for
 from collective_truth.routes.torch import PATIENCE
@@ -70,7 +71,7 @@ def with_routes(found: Probed, order: Order, backend: Backend, events: Events) -
         elif name == C_ROUTE:
             events.emit(Phase(LOADING))
             library = library_for(order.library, backend)
-            found.c_library = library.backend, library.version
+            found.build = Build(library.backend, library.version, library_hash(library.path))
     return found
 
 
@@ -128,7 +129,7 @@ class _Trial:
         if not order.stress:
             return
         # The lines that show which path a call took are too many to keep for more than one program.
-        after_first_pass = str if order.memory == DEFAULT_MEMORY else self._logs.discard_the_rest
+        after_first_pass = None if order.memory == DEFAULT_MEMORY else self._logs.discard_the_rest
         stream = Stream(self.checker, order.stress, [events.emit for events in self._events], after_first_pass)
         cases = order.cases + order.known
         checked = (1 << len(cases)) - 1 - self._unchecked

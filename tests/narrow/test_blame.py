@@ -1,19 +1,22 @@
 """Whose fault, and since when; and standalone scripts for other routes."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import command, plugin
 
-from collective_truth.analysis.blame import Comparison, Tally, Way, blame
+from collective_truth.analysis.blame import Comparison, Tries, Way, blame
 from collective_truth.backends import GLOO, backend_for
-from collective_truth.narrow.bisect import Bisection, Build, _Search, bisect_json
+from collective_truth.narrow.bisect import Bisection, Build, _doubt, _Search, bisect, bisect_json
 from collective_truth.narrow.lab import Setup
-from collective_truth.narrow.shrink import Target
+from collective_truth.narrow.shrink import Shrinker, Target, choose_target
 from collective_truth.narrow.standalone import run_script, standalone_script
 from collective_truth.plan.cases import parse_case
-from collective_truth.plan.model import Arm, PlannedCall
+from collective_truth.plan.model import Arm, PlannedCall, Stress
+from collective_truth.plan.request import Request
 from collective_truth.report.formats import FORMATS
 
 TAIL = "all_reduce.out/float32/n=4097/op=premul_sum"
@@ -44,14 +47,14 @@ TORCH, C = Way("torch", "NCCL 2.28.9", "default", False), Way("c", "NCCL 2.28.9"
 @pytest.mark.parametrize(
     ("failing", "other", "case", "culprit"),
     [
-        (Tally(TORCH, 5, 5), Tally(C, 0, 5), SUM, "torch"),
-        (Tally(TORCH, 5, 5), Tally(C, 2, 5), SUM, "the library"),
-        (Tally(TORCH, 1, 1), Tally(C, 0, 1), SUM, None),
-        (Tally(TORCH, 19, 20), Tally(C, 0, 20), SUM, None),  # a race, which may be the library's
-        (Tally(C, 5, 5), Tally(TORCH, 0, 5), SUM, None),
-        (Tally(TORCH, 5, 5), Tally(C._replace(library="NCCL 2.29.7"), 0, 5), SUM, None),
-        (Tally(TORCH, 5, 5), Tally(C._replace(one_process=True), 0, 5), SUM, None),
-        (Tally(TORCH, 5, 5), Tally(C, 0, 5), parse_case("all_gather.list/float32/n=4"), None),
+        (Tries(TORCH, 5, 5), Tries(C, 0, 5), SUM, "torch"),
+        (Tries(TORCH, 5, 5), Tries(C, 2, 5), SUM, "the library or the machine"),
+        (Tries(TORCH, 1, 1), Tries(C, 0, 1), SUM, None),
+        (Tries(TORCH, 19, 20), Tries(C, 0, 20), SUM, None),  # a race, which may be the library's
+        (Tries(C, 5, 5), Tries(TORCH, 0, 5), SUM, None),
+        (Tries(TORCH, 5, 5), Tries(C._replace(library="NCCL 2.29.7"), 0, 5), SUM, None),
+        (Tries(TORCH, 5, 5), Tries(C._replace(one_process=True), 0, 5), SUM, None),
+        (Tries(TORCH, 5, 5), Tries(C, 0, 5), parse_case("all_gather.list/float32/n=4"), None),
     ],
 )
 def test_a_culprit_is_named_only_where_nothing_else_differs(failing, other, case, culprit):
@@ -79,6 +82,39 @@ def test_bisect_finds_the_first_mended_build_and_passes_over_one_that_cannot_loa
     assert ran.code == 0, ran.out + ran.err
     assert (ran.json["change"], ran.json["before"], ran.json["first"]) == ("vanishes", releases[2], releases[3])
     assert ran.json["builds"][4]["passes"] == ran.json["trials_needed"] >= 3
+
+
+def bisected(result, *libraries):
+    return bisect(result, libraries, None, None, 600, True, lambda text: None)
+
+
+@pytest.fixture
+def on_the_shared_cluster(cluster, monkeypatch):
+    monkeypatch.setattr("collective_truth.narrow.bisect.local_cluster", lambda nproc: nullcontext(cluster))
+
+
+@pytest.mark.usefixtures("on_the_shared_cluster")
+def test_a_build_that_never_made_the_failing_call_has_not_passed(sweep, host_library):
+    script = (PlannedCall("all_to_all.single/float32/n=4"), PlannedCall(TAIL))
+    arm = Arm("a", 1, stress=Stress(programs=1, script=script), route="c", library=host_library("LOSES_TAIL"))
+    in_a_program = sweep(cases=(SUM.id,), arms=(arm,))
+    on_windows = sweep(cases=(TAIL,), libraries=(host_library("LOSES_TAIL"),), memories=("symmetric",))
+    for result, library in ((in_a_program, host_library("BARE")), (on_windows, host_library("ALWAYS_RING"))):
+        found = bisected(result, library)
+        assert found.builds[0].skipped and found.exit_code == 3 and found.needed == 8
+
+
+def test_a_failure_outside_any_case_is_sought_after_all_of_them():
+    cases = [SUM.id, TAIL, "broadcast/int8/n=3/root=0"]
+    lab = SimpleNamespace(request=Request(nproc=2), arm=Arm("a", 1))
+    setup = Shrinker(lab, Target("a", 0, "error", None, 1, 1), cases, print).as_it_failed
+    assert [case.id for case in (*setup.earlier, setup.case)] == cases
+
+
+def test_the_build_in_which_it_was_found_is_never_called_free_of_it(two_builds, releases):
+    target = choose_target(two_builds, None, None)
+    for path, is_doubted in ((releases[1], True), (releases[3], False)):
+        assert bool(_doubt(two_builds, Bisection(target, [Build(path, "", passes=9)], 3))) == is_doubted
 
 
 class Rigged(_Search):
@@ -133,6 +169,7 @@ def test_shrink_asks_the_runs_other_builds_and_writes_a_script_on_the_c_api(two_
 SCRIPTS = {
     "c": (
         *(
+            "gather/int32/n=3/root=1",
             "gather.single/int32/n=3/root=1",
             "all_to_all.uneven/int8/n=4",
             "all_reduce.out/float32/n=5/op=avg/group=twin",

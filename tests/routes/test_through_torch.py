@@ -120,6 +120,10 @@ def test_libraries_and_memory_imply_the_c_route_and_multiply_only_its_arms():
         return [(arm.name, arm.route) for arm in multiplied([Arm("a", 1)], *axes, None)]
 
     assert names((), ("/x/lib.so",), ()) == [("a", "c")]
+    planned = [Arm("plain", 1), Arm("windows", 1, route="c", memory="symmetric")]
+    assert [arm.library for arm in multiplied(planned, (), ("/x/lib.so",), (), None)] == [None, "/x/lib.so"]
+    with pytest.raises(UsageError, match="arm windows has a library, memory or process"):
+        multiplied(planned, ("torch",), (), (), None)
     assert names((), (), ("default",)) == [("a", "torch")]
     assert names(("torch",), ("/old/lib/lib.so", "/new/lib/lib.so"), ("default", "symmetric")) == [
         ("a/torch", "torch"),
