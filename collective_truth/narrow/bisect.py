@@ -160,7 +160,7 @@ def _doubt(result: Result, found: Bisection) -> str | None:
     if result.header.origin:  # a launch that crashes has no such record
         guilty.add(result.header.origin.files.get(str(result.plan.arm(found.target.arm).library)))
     again = next((b for b in found.builds if found.fails(b) is False and library_hash(b.path) in guilty), None)
-    return again and f"{again.name} is the very build in which it was found, and it did not show again."
+    return f"{again.name} is the very build in which it was found, and it did not show again." if again else None
 
 
 def _answer(found: Bisection) -> str:
