@@ -8,15 +8,18 @@ from collective_truth.analysis.patterns import contract
 from collective_truth.analysis.result import ArmResult, Break, Finding, Result
 from collective_truth.analysis.summaries import bug_for, case_outcomes
 from collective_truth.analysis.verdict import outcome_doubts
+from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
 from collective_truth.oracle.findings import KINDS
 from collective_truth.plan.cases import parse_case
+from collective_truth.plan.model import DEFAULT_MEMORY, PER_NODE, Arm
 from collective_truth.records.spans import from_mask
 
 BREAKS, UNCHECKED = ("hang", "error"), ("unsupported", "skipped")
 ENTRY_KINDS = (*KINDS, *BREAKS, *UNCHECKED)
 _FACTS = {"copy-broken", "guard-overwritten", "input-changed", "verdict-mismatch"}
-"""The other kinds are readings of a wrong output."""
+READINGS = frozenset(KINDS.keys() - _FACTS)
+"""Of a wrong output."""
 
 
 @dataclass(frozen=True)
@@ -32,18 +35,60 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Setting:
+    """What a baseline says holds only here."""
+
+    backend: str
+    nproc: int
+    hardware: str
+    """Empty for the usual: one node, on which each rank has one of the backend's own devices."""
+
+    @staticmethod
+    def of(result: Result) -> "Setting":
+        plan = result.plan
+        unusual = {
+            plan.device: plan.device != backend_for(plan.backend).device,
+            f"{len(result.nodes)} nodes": len(result.nodes) > 1,
+            "a shared GPU": result.shared_device,
+        }
+        return Setting(plan.backend, plan.nproc, ", ".join(words for words, holds in unusual.items() if holds))
+
+    def __str__(self) -> str:
+        return f"{self.backend} at {self.nproc} ranks" + (f" ({self.hardware})" if self.hardware else "")
+
+
+def way_of(arm: Arm) -> str:
+    """How it reaches the library. A build's path and version are left out: a new build is what a nightly job tests."""
+    unusual = {
+        f"library={arm.backend}": arm.library,
+        f"memory={arm.memory}": arm.memory != DEFAULT_MEMORY,
+        f"process={arm.process}": arm.process == PER_NODE,
+    }
+    return " ".join([arm.route, *(words for words, holds in unusual.items() if holds)])
+
+
+def ways_of(result: Result) -> dict[str, str]:
+    return {arm.name: way_of(arm) for arm in result.plan.arms}
+
+
+def called_functions(result: Result) -> set[str]:
+    return {function for record in result.software for function in record.overrides.values()}
+
+
+@dataclass(frozen=True)
 class Baseline:
     name: str
     entries: tuple[Entry, ...]
-    backend: str
-    nproc: int
+    setting: Setting
     arms: dict[str, str]
-    """Name -> route."""
+    """Name -> way."""
     cases: tuple[str, ...]
     """Patterns for all that were planned."""
     functions: tuple[str, ...]
     programs: bool
     """Every arm checked calls back to back."""
+    injected: bool
+    """Its failures were planted, and so excuse no real ones."""
 
     def needs_programs(self, is_stress: bool) -> bool:
         """If so, known faults must not stop them. A default run that never got to its programs need not start now."""
@@ -58,7 +103,7 @@ def signs(finding: Finding) -> set[frozenset[str]]:
     """
     found = set()
     for kinds in (finding.kinds, *(part.kinds for part in finding.parts)):
-        readings = {"unexplained"} if "unexplained" in kinds else set(kinds).intersection(KINDS) - _FACTS
+        readings = {"unexplained"} if "unexplained" in kinds else READINGS.intersection(kinds)
         found |= {frozenset(readings), *(frozenset([kind]) for kind in _FACTS.intersection(kinds))}
     return found - {frozenset[str]()}
 
@@ -78,25 +123,31 @@ def lasting_doubts(result: Result) -> list[str]:
 
 def baseline_of(results: Sequence[Result], name: str) -> Baseline:
     """It accepts just what these runs of one plan saw."""
-    first, arms = results[0], {arm.name: arm.route for arm in results[0].plan.arms}
+    first = results[0]
     for result in results:
         stuck = (f"{b.outcome} in the phase {b.phase}" for b in result.breaks if not place_of(b))
         if doubts := [*lasting_doubts(result), *stuck]:
             raise UsageError(f"{result.path} cannot be a baseline, as it does not show all that fails: {doubts[0]}")
         if _extent(result) != _extent(first):
-            raise UsageError(f"{first.path} and {result.path} differ in backend, ranks, arms or cases")
-    functions = {function for record in first.software for function in record.overrides.values()}
-    programs = all(arm.stress.calls for result in results for arm in result.arms)
-    extent = (first.plan.backend, first.plan.nproc, arms, contract(first.plan.cases), tuple(sorted(functions)))
-    return Baseline(name, tuple(_entries(results, arms)), *extent, programs)
+            raise UsageError(f"{first.path} and {result.path} differ in backend, ranks, hardware, arms or cases")
+    return Baseline(
+        name=name,
+        entries=tuple(_entries(results)),
+        setting=Setting.of(first),
+        arms=ways_of(first),
+        cases=contract(first.plan.cases),
+        functions=tuple(sorted(called_functions(first))),
+        programs=all(arm.stress.calls for result in results for arm in result.arms),
+        injected=any(result.plan.injections for result in results),
+    )
 
 
 def _extent(result: Result) -> object:
-    plan = result.plan
-    return plan.backend, plan.nproc, {arm.name: arm.route for arm in plan.arms}, set(plan.cases)
+    return Setting.of(result), ways_of(result), set(result.plan.cases)
 
 
-def _entries(results: Sequence[Result], routes: dict[str, str]) -> Iterator[Entry]:
+def _entries(results: Sequence[Result]) -> Iterator[Entry]:
+    routes = {arm.name: arm.route for arm in results[0].plan.arms}
     kinds: dict[tuple[str, str, bool], set[str]] = defaultdict(set)
     reasons: dict[tuple[str, str, bool], str] = {}
     for result in results:
@@ -126,7 +177,9 @@ def _failures(result: Result, arm: ArmResult) -> Iterator[tuple[str, bool, set[s
     for trial in arm.trials:
         for finding in trial.findings:
             case, bug = _at_any_size(finding.case) if finding.place else finding.case, bug_for(result, finding)
-            yield case, bool(finding.place), set().union(*signs(finding)), f"{bug.title} ({bug.url})" if bug else ""
+            # Which findings keep their slots changes with the seed, and any of its kinds may be all of one slot.
+            kinds = set[str]().union(*signs(finding)) if finding.parts else set(finding.kinds)
+            yield case, bool(finding.place), kinds, f"{bug.title} ({bug.url})" if bug else ""
         for broken in trial.breaks:
             yield str(place_of(broken)), False, {broken.outcome}, broken.reason.partition("\n")[0]
         for reason, mask in (*trial.skipped.items(), *trial.unsupported.items()):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from collective_truth.analysis.baseline import ENTRY_KINDS, Baseline, Entry, baseline_of
+from collective_truth.analysis.baseline import ENTRY_KINDS, Baseline, Entry, Setting, baseline_of
 from collective_truth.analysis.patterns import expand
 from collective_truth.analysis.verdict import load
 from collective_truth.errors import UsageError
@@ -13,7 +13,7 @@ from collective_truth.evidence.reader import MAX_WORLD
 from collective_truth.evidence.sources import is_source
 from collective_truth.plan.files import Node, read_yaml
 
-_KEYS, _OPTIONAL_KEYS = ("known", "backend", "nproc", "arms", "cases"), ("functions", "stress")
+_KEYS, _OPTIONAL_KEYS = ("known", "backend", "nproc", "arms", "cases"), ("hardware", "functions", "stress", "injected")
 _ENTRY_KEYS, _OPTIONAL_ENTRY_KEYS = ("reason", "kind", "case"), ("route", "arm", "stress")
 
 
@@ -27,12 +27,16 @@ def load_baseline(path: Path) -> Baseline:
     return Baseline(
         name=str(path),
         entries=() if keys["known"].is_empty else tuple(map(_entry, keys["known"].items())),
-        backend=keys["backend"].text("backend"),
-        nproc=keys["nproc"].number("nproc", 1, MAX_WORLD),
-        arms={name: route.text("an arm's route") for name, route in arms.items()},
+        setting=Setting(
+            keys["backend"].text("backend"),
+            keys["nproc"].number("nproc", 1, MAX_WORLD),
+            keys["hardware"].text("hardware") if "hardware" in keys else "",
+        ),
+        arms={name: way.text("an arm's route") for name, way in arms.items()},
         cases=tuple(node.parsed("cases", _exact) for node in _items(keys["cases"], "cases", "")),
         functions=_names(keys, "functions", ()),
-        programs="stress" in keys and keys["stress"].flag("stress"),
+        programs=_flag(keys, "stress"),
+        injected=_flag(keys, "injected"),
     )
 
 
@@ -53,9 +57,13 @@ def _names(keys: dict[str, Node], key: str, otherwise: tuple[str, ...]) -> tuple
     return tuple(node.text(key) for node in _items(keys[key], key)) if key in keys else otherwise
 
 
+def _flag(keys: dict[str, Node], key: str) -> bool:
+    return key in keys and keys[key].flag(key)
+
+
 def _entry(node: Node) -> Entry:
     keys = _mapping(node, "an entry", _ENTRY_KEYS, _OPTIONAL_ENTRY_KEYS)
-    in_programs = "stress" in keys and keys["stress"].flag("stress")
+    in_programs = _flag(keys, "stress")
     if not (reason := " ".join(keys["reason"].text("reason").split())):
         raise keys["reason"].error("say why this failure is accepted")
     return Entry(
@@ -81,14 +89,17 @@ def _exact(text: str) -> str:
 
 
 def baseline_text(baseline: Baseline) -> str:
+    setting = baseline.setting
     lines = [
         "# Failures that collective-truth accepts. Anything else is new. Give each entry its real reason.",
+        *(["injected: true  # planted faults, which excuse no real ones"] if baseline.injected else []),
         "known:",
         *(line for entry in baseline.entries for line in _entry_lines(entry)),
         "",
         "# What was checked. A run that checks less is not green.",
-        f"backend: {_quoted(baseline.backend)}",
-        f"nproc: {baseline.nproc}",
+        f"backend: {_quoted(setting.backend)}",
+        f"nproc: {setting.nproc}",
+        *([f"hardware: {_quoted(setting.hardware)}"] if setting.hardware else []),
         f"arms: {_quoted(baseline.arms)}",
         *([f"functions: {_quoted(baseline.functions)}"] if baseline.functions else []),
         *(["stress: true"] if baseline.programs else []),

@@ -8,44 +8,63 @@ from fnmatch import fnmatchcase
 
 from collective_truth.analysis.baseline import (
     BREAKS,
+    READINGS,
     UNCHECKED,
     Baseline,
     Entry,
+    Setting,
+    called_functions,
     lasting_doubts,
     place_of,
     signs,
     unchecked_kind,
+    ways_of,
 )
 from collective_truth.analysis.patterns import expand
-from collective_truth.analysis.result import ArmResult, News, Result
+from collective_truth.analysis.result import ArmResult, Finding, News, Result
 from collective_truth.analysis.summaries import case_outcomes
+from collective_truth.plan.cases import parse_case
 from collective_truth.records.spans import from_mask
+
+_FEW_ELEMENTS = 4
+"""In a slot. One fault leaves so few all NaN under one seed, zero under another, and a bit off under a third."""
 
 
 def against(result: Result, baseline: Baseline | None) -> Result:
     if baseline is None:
         return result
-    news, plan = News(baseline.name, doubts=lasting_doubts(result)), result.plan
-    if not (same_stack := (plan.backend, plan.nproc) == (baseline.backend, baseline.nproc)):
-        theirs, ours = (f"{each.backend} at {each.nproc} ranks" for each in (baseline, plan))
-        news.doubts.append(f"the baseline is of {theirs}, and says nothing of {ours}")
+    news, setting, ways = News(baseline.name, doubts=lasting_doubts(result)), Setting.of(result), ways_of(result)
+    if not (is_same_setting := setting == baseline.setting):
+        news.doubts.append(f"the baseline is of {baseline.setting}, and says nothing of {setting}")
+    known = list(baseline.entries)
+    if baseline.injected and not result.plan.injections:
+        known = [entry for entry in known if set(entry.kinds) <= {*UNCHECKED}]
+        news.void.append("the faults were injected, so they excuse no real ones")
     owed = dict.fromkeys(case for pattern in baseline.cases for case in expand(pattern))
     for arm in result.arms:
-        is_covered = same_stack and baseline.arms.get(arm.name) == arm.arm.route
-        if same_stack and not is_covered:
-            news.void.append(f"there is no arm {arm.name} on route {arm.arm.route}, so nothing is known of it")
-        entries = [entry for entry in baseline.entries if is_covered and _applies(entry, arm)]
+        is_covered = is_same_setting and baseline.arms.get(arm.name) == ways[arm.name]
+        if is_same_setting and not is_covered:
+            news.void.append(f"there is no arm {arm.name} on route {ways[arm.name]}, so nothing is known of it")
         outcomes = case_outcomes(result, arm)
-        accepted = _Accepted(entries, outcomes)
+        accepted = _Accepted([entry for entry in known if is_covered and _applies(entry, arm)], outcomes)
         _sort_failures(arm, accepted, news)
         _sort_cases(arm, dict.fromkeys(owed if is_covered else (), "not run") | outcomes, accepted, news)
         news.doubts += _hidden(result, arm, baseline)
-        news.void += accepted.void
-    ran, called = {arm.name: arm.route for arm in plan.arms}, {f for r in result.software for f in r.overrides.values()}
-    news.doubts += (f"arm {a} is no longer run on route {r}" for a, r in baseline.arms.items() if ran.get(a) != r)
-    news.doubts += (f"{function} is no longer checked" for function in baseline.functions if function not in called)
-    news.void = list(dict.fromkeys(news.void))
+        news.doubts += (
+            f"the baseline's {pattern} is too wide: it also covers {case}, which does not fail so in arm {arm.name}"
+            for pattern, case in accepted.too_wide.items()
+        )
+    news.doubts += _dropped(result, baseline)
     return replace(result, news=news)
+
+
+def _dropped(result: Result, baseline: Baseline) -> Iterator[str]:
+    ways, called = ways_of(result), called_functions(result)
+    for name, way in baseline.arms.items():
+        if ways.get(name) != way:
+            why = result.plan.skipped_routes.get(way.partition(" ")[0])
+            yield f"arm {name} is no longer run on route {way}" + (f": {why}" if why else "")
+    yield from (f"{function} is no longer checked" for function in baseline.functions if function not in called)
 
 
 def _applies(entry: Entry, arm: ArmResult) -> bool:
@@ -59,12 +78,13 @@ def _matches(text: str, pattern: str) -> bool:
 
 
 class _Accepted:
-    """The entries of one arm. A * that covers a healthy case would hide the day that it breaks, so it is void."""
+    """The entries of one arm. A * that covers a healthy case would hide the day that it breaks, so it is refused."""
 
     def __init__(self, entries: list[Entry], outcomes: dict[str, str]) -> None:
         self._exact: dict[str, list[Entry]] = defaultdict(list)
         self._wild: list[tuple[str, Entry]] = []
-        self.void: list[str] = []
+        self.too_wide: dict[str, str] = {}
+        """Pattern -> such a case."""
         for entry in entries:
             healthy = ("pass", "wrong", "broke") if set(entry.kinds).intersection(UNCHECKED) else ("pass",)
             for pattern in (each for text in entry.cases for each in expand(text)):
@@ -73,7 +93,7 @@ class _Accepted:
                     continue
                 covered = (case for case, word in outcomes.items() if word in healthy and _matches(case, pattern))
                 if not entry.in_programs and (case := next(covered, None)):
-                    self.void.append(f"{pattern} is too wide: it also covers {case}, which does not fail so")
+                    self.too_wide[pattern] = case
                 else:
                     self._wild.append((pattern, entry))
 
@@ -83,14 +103,19 @@ class _Accepted:
         fitting = (e for e in entries if (in_program or not e.in_programs) and any(kind in e.kinds for kind in kinds))
         return next((entry.reason for entry in fitting), None)
 
-    def expects_failure(self, case: str) -> bool:
-        return any(not entry.in_programs and set(entry.kinds) - {*UNCHECKED} for entry in self._exact.get(case, ()))
+    def names(self, case: str) -> bool:
+        return any(not entry.in_programs for entry in self._exact.get(case, ()))
+
+
+def _owed_signs(finding: Finding) -> set[frozenset[str]]:
+    is_tiny = finding.collective and not finding.place and parse_case(finding.case).count <= _FEW_ELEMENTS
+    return {READINGS if is_tiny and sign <= READINGS else sign for sign in signs(finding)}
 
 
 def _sort_failures(arm: ArmResult, accepted: _Accepted, news: News) -> None:
     for trial in arm.trials:
         for finding in trial.findings:
-            reasons = [accepted.reason(finding.case, sign, bool(finding.place)) for sign in signs(finding)]
+            reasons = [accepted.reason(finding.case, sign, bool(finding.place)) for sign in _owed_signs(finding)]
             if all(reasons):
                 news.known.setdefault(finding.case, min(filter(None, reasons)))
             else:
@@ -104,7 +129,7 @@ def _sort_failures(arm: ArmResult, accepted: _Accepted, news: News) -> None:
 
 def _sort_cases(arm: ArmResult, outcomes: dict[str, str], accepted: _Accepted, news: News) -> None:
     for case, outcome in outcomes.items():
-        if outcome == "pass" and accepted.expects_failure(case):
+        if outcome == "pass" and accepted.names(case):
             news.fixed.setdefault(case, []).append(arm.name)
         elif outcome not in ("pass", "wrong", "broke"):
             # Once a case has hung in one arm, others may give it up untried.

@@ -26,7 +26,7 @@ def news_headline(news: News) -> str:
 
 
 def new_items(result: Result, news: News) -> Iterator[Item]:
-    """All that keeps the run from being green."""
+    """All that keeps the run from being green, and what of the baseline did not count."""
     yield from fault_items(result, news.findings)
     yield from (Item(f"In the baseline, {text}.") for text in news.void)
     yield from break_items(result, news.breaks)
@@ -42,7 +42,7 @@ def cases_item(title: str, cases: Cases) -> list[Item]:
 def news_sections(result: Result) -> list[Section]:
     if not (news := result.news):
         return []
-    new = [] if news.verdict == "clean" else list(new_items(result, news))[:_MOST_ITEMS]
+    new = list(new_items(result, news))[:_MOST_ITEMS]
     known = [f"{words.count(cases, 'case')}: {reason}" for reason, cases in Counter(news.known.values()).items()]
     lists = {
         "Newly failing": _arms_by_case(news),

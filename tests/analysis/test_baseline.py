@@ -8,6 +8,7 @@ import pytest
 from conftest import ROOT, command, plugin
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from collective_truth import UsageError, load
 from collective_truth.analysis.baseline import baseline_of, signs
@@ -114,6 +115,73 @@ def test_an_edited_file_covers_no_more_than_it_says(known, held, old, new, code,
     assert result.exit_code == code and said in FORMATS["text"]([result])
 
 
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        ({"memory": "default"}, 3),
+        ({"process": "rank"}, 3),
+        ({"library": None}, 3),
+        ({"backend": "flagcx"}, 3),
+        ({"library": "/tomorrow/libnccl.so.2"}, 0),
+    ],
+)
+def test_an_arm_must_still_reach_the_library_in_the_same_way(held, change, code):
+    def run_with(**changed):
+        result = load(ROOT / "logs/nccl-quick")
+        way = {
+            "route": "c",
+            "library": "/today/libnccl.so",
+            "backend": "nccl",
+            "memory": "symmetric",
+            "process": "node",
+        }
+        for arm in result.arms:
+            arm.arm = replace(arm.arm, **way | changed)
+        return replace(result, plan=replace(result.plan, arms=tuple(arm.arm for arm in result.arms)))
+
+    assert held(run_with(**change), run_with()).exit_code == code
+
+
+def test_a_run_on_less_hardware_is_not_green(clean_run, held):
+    result = load(clean_run)
+    on_gpus = replace(result, plan=replace(result.plan, device="cuda"))
+    pairs = [(result, on_gpus), (result, replace(result, nodes=result.nodes * 2))]
+    for now, before in [*pairs, (replace(on_gpus, shared_device=True), on_gpus)]:
+        assert (held(now, before).exit_code, held(before, before).exit_code) == (3, 0)
+
+
+def test_a_pattern_that_is_too_wide_is_red_before_the_day_that_it_would_hide(clean_run, held):
+    result = load(clean_run)
+    entry = 'known:\n  - {reason: any, kind: zeroed, case: "*"}\n'
+    result = held(result, baseline_text(baseline_of([result], "")).replace("known:\n", entry))
+    assert result.exit_code == 3 and "too wide" in FORMATS["brief"]([result])
+
+
+def test_planted_faults_excuse_no_real_ones(known, held):
+    real = replace(known, plan=replace(known.plan, arms=tuple(replace(arm, inject=()) for arm in known.plan.arms)))
+    assert (held(real, known).exit_code, held(real, real).exit_code) == (1, 0)
+
+
+def test_kinds_that_change_with_the_seed_are_not_new(sweep, held):
+    path = sweep(cases=CASES, inject=("bitflip@1",)).path
+
+    def seen_as(case, kinds, slots):
+        result = load(path)
+        (trial,) = result.trials
+        result.findings[:] = trial.findings[:] = [
+            replace(f, kinds=kinds, parts=tuple(structs.replace(f.parts[0], kinds=[kind]) for kind in slots))
+            if f.case == case
+            else f
+            for f in trial.findings
+        ]
+        return result
+
+    assert [held(seen_as(case, ("nan",), ["nan"]), load(path)).exit_code for case in (SMALL_SUM, SUM)] == [0, 1]
+    assert held(seen_as(SMALL_SUM, ("input-changed",), []), load(path)).exit_code == 1
+    both = ("zeroed", "unexplained")
+    assert held(seen_as(GATHER, both, both), seen_as(GATHER, both, [])).exit_code == 0
+
+
 def test_a_known_case_that_is_now_refused_is_not_fixed(sweep, held, tmp_path):
     declines = """
 import torch.distributed as dist, collective_truth
@@ -128,6 +196,11 @@ collective_truth.override("all_reduce", all_reduce)
     assert (result.verdict, result.exit_code, list(result.news.unsupported)) == ("clean", 3, [SUM])
     assert ElementTree.fromstring(FORMATS["junit"]([result])).find(f".//*[@name='{SUM}']/error") is not None
     assert held(refused, refused).exit_code == 0
+
+
+def test_a_case_that_is_now_supported_is_listed_as_fixed(known, held):
+    entry = f"known:\n  - {{reason: no such call, kind: unsupported, case: {GATHER}}}\n"
+    assert held(known, FILE.replace("known:\n", entry)).news.fixed == {GATHER: ["default"]}
 
 
 def test_a_crash_is_new_until_it_is_listed(sweep, known, held):
