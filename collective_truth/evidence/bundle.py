@@ -124,7 +124,7 @@ def _is_verbatim(value: str, field: str, parent: str) -> bool:
         return not is_unknown(value)  # the reason may quote an error
     if parent in _KEYED_BY_VARIABLE:
         return field.endswith("VERSION") and bool(re.fullmatch(r"[\d.]+", value))
-    return bool(_VERBATIM.fullmatch(field))
+    return bool(_VERBATIM.fullmatch(field)) and (parent, field) != ("arms", "library")  # which is a path
 
 
 def _is_variable(field: str, parent: str) -> bool:
