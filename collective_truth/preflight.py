@@ -13,6 +13,7 @@ import torch.distributed as dist
 from msgspec import field
 
 from collective_truth.analysis.result import Finding
+from collective_truth.analysis.summaries import sole_sender
 from collective_truth.analysis.suspects import suspects_among
 from collective_truth.analysis.trials import is_planted_bit
 from collective_truth.api import Check, CorruptionError, InconclusiveError
@@ -91,12 +92,12 @@ def check(
 def _accusation(outcome: Check) -> str:
     """A rank that reports wrong data may only have received it."""
     first, suspects = outcome.findings[0], outcome.suspects
-    sources = {source for finding in outcome.findings for source in finding.sources}
     if suspects.named:
         named = words.some([suspect.description for suspect in suspects.named], 3)
         lead = f"suspect: {named}; hosts to look at: {words.some(suspects.hosts)}; "
     else:
-        lead = f"all the wrong slots came from {words.ranks(sources)}; " if len(sources) == 1 else ""
+        source = sole_sender(outcome.findings)
+        lead = "" if source is None else f"all the wrong slots came from rank {source}; "
     seen = f"such as {first.case}, seen on rank {first.rank}: {first.summary}"
     return f"{lead}{words.count(len(outcome.findings), 'wrong result')}, {seen}"
 

@@ -401,5 +401,10 @@ def worst_verdict(results: Sequence[Result]) -> Result:
     return min(results, key=lambda result: WORST_FIRST.index(result.verdict))
 
 
+def worst_first(results: Sequence[Result]) -> list[Result]:
+    """Against a baseline, by what is new."""
+    return sorted(results, key=lambda result: WORST_FIRST.index((result.news or result).verdict))
+
+
 def exit_code(results: Sequence[Result]) -> int:
-    return min(results, key=lambda result: WORST_FIRST.index((result.news or result).verdict)).exit_code
+    return worst_first(results)[0].exit_code

@@ -78,6 +78,12 @@ def find_faults(result: Result, findings: Sequence[Finding]) -> list[Fault]:
     return _without_strays(faults)
 
 
+def sole_sender(findings: Sequence[Finding]) -> int | None:
+    """The rank whose slots hold all the damage. A sum has no such slots, and may be wrong through anyone."""
+    sources = {source for finding in findings for source in finding.sources}
+    return min(sources) if len(sources) == 1 and all(finding.sources for finding in findings) else None
+
+
 def _without_strays(faults: list[Fault]) -> list[Fault]:
     kept: list[Fault] = []
     for fault in sorted(faults, key=lambda fault: (fault.kind != "copy-broken", -len(fault.findings))):

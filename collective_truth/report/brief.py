@@ -1,11 +1,12 @@
 """The answer on one screen: the verdict, what is wrong and where, what was not tested, and what to do next."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from collective_truth.analysis.result import Result
+from collective_truth.analysis.result import Break, Finding, Result, worst_first
 from collective_truth.report import words
 from collective_truth.report.coverage import untested_topics
 from collective_truth.report.document import Bullets, Command, Item, printable
@@ -27,7 +28,18 @@ class Brief:
     closing: Sequence[str] = ()
 
 
-def run_brief(result: Result) -> Brief:
+def runs_brief(results: Sequence[Result]) -> Brief:
+    """Of several runs, the worst."""
+    worst, *others = worst_first(results)
+    brief = _run_brief(worst)
+    if not others:
+        return brief
+    tally = ", ".join(f"{count:,} {word}" for word, count in Counter(run.verdict for run in (worst, *others)).items())
+    which = f"Of {len(results):,} runs ({tally}; --verbose has all), this is the worst: {worst.path}"
+    return replace(brief, head=[*brief.head, which])
+
+
+def _run_brief(result: Result) -> Brief:
     news = [news_headline(result.news)] if result.news else []
     untested = [] if result.header.script else untested_topics(result)
     return Brief([headline(result), *news, words.caption(result)], list(_items(result)), untested, list(_next(result)))
@@ -48,7 +60,7 @@ def _items(result: Result) -> Iterator[Item]:
         yield from (item for block in claimed.blocks if isinstance(block, Bullets) for item in block.items)
         yield from break_items(result, result.breaks)
     if news := result.news:
-        yield from () if news.verdict == "clean" else new_items(result, news)
+        yield from new_items(result, news)
         yield from cases_item("Fixed", news.fixed)
         return
     if not result.header.script:
@@ -74,9 +86,10 @@ def _to_shrink(result: Result) -> list[str]:
     """Left to itself, `shrink` might take a known fault."""
     if not result.news:
         return []
-    cases = [*(finding.case for finding in result.news.findings), *(broken.case for broken in result.news.breaks)]
-    case = next((case for case in cases if case and "/" in case), None)
-    return [f"--case={case}"] if case else []
+    new: list[Finding | Break] = [*result.news.findings, *result.news.breaks]
+    if not (first := next((each for each in new if each.case and "/" in each.case), None)):
+        return []
+    return [*(words.arm_option(first.arm) if len(result.arms) > 1 else []), f"--case={first.case}"]
 
 
 def next_commands(folder: Path, shrink: list[str] | None, against: Sequence[str] = ()) -> Iterator[Command]:

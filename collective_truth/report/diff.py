@@ -11,7 +11,7 @@ from collective_truth.analysis.result import ArmResult
 from collective_truth.analysis.summaries import arm_verdict
 from collective_truth.report import words
 from collective_truth.report.document import Block, Bullets, Document, Item, Paragraph, Section, Table, as_text, bullets
-from collective_truth.report.markdown import as_markdown
+from collective_truth.report.formats import as_issue
 from collective_truth.report.run import headline, observed_words
 
 _SIGNIFICANT = 0.05
@@ -155,8 +155,15 @@ def _side_json(side: Side) -> dict[str, Any]:
     return {"label": side.label, "verdict": result and result.verdict, "injected": result and result.plan.injections}
 
 
+def _as_issue(diff: Diff) -> str:
+    sides = diff.a, diff.b
+    # The saved output of `env` has no records to learn its host from.
+    hosts = [side.fingerprint.get("host.name", "") for side in sides if not side.result]
+    return as_issue([side.result for side in sides if side.result], [diff_document(diff)], hosts)
+
+
 DIFF_FORMATS: dict[str, Callable[[Diff], str]] = {
     "text": lambda diff: as_text(diff_document(diff)),
     "json": lambda diff: json.dumps(diff_json(diff)),
-    "markdown": lambda diff: as_markdown(diff_document(diff)),
+    "markdown": _as_issue,
 }

@@ -6,11 +6,11 @@ from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from collective_truth.analysis.result import WORST_FIRST, Result, worst_verdict
+from collective_truth.analysis.result import Result, worst_first, worst_verdict
 from collective_truth.evidence.bundle import Redactor
 from collective_truth.evidence.sources import open_source
 from collective_truth.plan.privacy import Secrets
-from collective_truth.report.brief import as_screen, run_brief
+from collective_truth.report.brief import as_screen, runs_brief
 from collective_truth.report.data import results_json
 from collective_truth.report.document import Document, as_text, printable
 from collective_truth.report.junit import as_junit
@@ -22,15 +22,14 @@ BRIEF = "brief"
 """What `text` is on the command line, without --verbose."""
 
 
-def as_issue(results: Sequence[Result], documents: Sequence[Document]) -> str:
+def as_issue(results: Sequence[Result], documents: Sequence[Document], hide: Sequence[str] = ()) -> str:
     """Markdown is for posting in public, so it loses the names that a bundle loses."""
-    names = Redactor([open_source(result.path) for result in results]).names
+    names = Redactor([open_source(result.path) for result in results], hide).names
     return as_markdown(*(redacted(document, names) for document in documents))
 
 
 def _issue_on_runs(results: Sequence[Result]) -> str:
-    worst_first = sorted(results, key=lambda result: WORST_FIRST.index((result.news or result).verdict))
-    return as_issue(results, list(map(run_document, worst_first)))
+    return as_issue(results, list(map(run_document, worst_first(results))))
 
 
 def as_html(results: Sequence[Result], summary: Document | None = None) -> str:
@@ -75,7 +74,7 @@ def without_old_secrets(render: Renderer, results: Sequence[Result]) -> str:
 
 
 _RENDERERS: dict[str, Renderer] = {
-    BRIEF: lambda results: "\n\n".join(as_screen(run_brief(result)) for result in results),
+    BRIEF: lambda results: as_screen(runs_brief(results)),
     "text": lambda results: "\n\n".join(as_text(run_document(result)) for result in results),
     "json": lambda results: json.dumps(results_json(results)),
     "markdown": _issue_on_runs,

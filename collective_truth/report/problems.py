@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from collective_truth.analysis.blame import Comparison, blame
 from collective_truth.analysis.result import Break, Finding, Result, Suspects
-from collective_truth.analysis.summaries import Fault, FindingGroup, bug_for, find_faults, group_findings, size_of
+from collective_truth.analysis.summaries import (
+    Fault,
+    FindingGroup,
+    bug_for,
+    find_faults,
+    group_findings,
+    size_of,
+    sole_sender,
+)
 from collective_truth.oracle.findings import KINDS
 from collective_truth.plan.cases import parse_case
 from collective_truth.report import words
@@ -38,9 +46,8 @@ def fault_items(result: Result, findings: Sequence[Finding]) -> list[Item]:
 
 def _fault_item(result: Result, fault: Fault) -> Item:
     findings, smallest = fault.findings, min(fault.findings, key=lambda finding: (not finding.parts, size_of(finding)))
-    ranks, sources = {f.rank for f in findings}, {source for f in findings for source in f.sources}
-    from_one = len(sources) == 1 and sources != ranks and all(finding.sources for finding in findings)
-    sender = f", in data from {words.ranks(sources)}" if from_one else ""
+    ranks, source = {finding.rank for finding in findings}, sole_sender(findings)
+    sender = f", in data from rank {source}" if source is not None and {source} != ranks else ""
     who = f"In your function {fault.function}, on" if fault.function else "On"
     text = f"{who} {words.ranks(ranks)}{sender}: {_DAMAGE[fault.kind]}."
     kinds = fault.kind if all(fault.kind in finding.kinds for finding in findings) else f"mostly {fault.kind}"

@@ -90,11 +90,15 @@ def with_paths(words: Iterable[str]) -> list[str]:
     return list(map(Portable(cwd=".").restore, words))
 
 
+def arm_option(arm: str) -> list[str]:
+    """An arm that is named after a path or a secret has a placeholder in its name."""
+    return [] if "<" in arm else [f"--arm={arm}"]
+
+
 def replay(result: Result, finding: Finding | None = None) -> Command:
     words = []
     if finding:
-        # An arm that is named after a path or a secret has a placeholder in its name.
-        words += [f"--arm={finding.arm}"] * ("<" not in finding.arm) + [f"--trial={finding.trial}"]
+        words += [*arm_option(finding.arm), f"--trial={finding.trial}"]
         if finding.place:
             words.append(f"--program={finding.place.program}")
         elif finding.collective:

@@ -80,6 +80,13 @@ def test_different_outcomes_name_every_confounded_axis(clean_run, corrupt_run):
         assert all(phrase in text for phrase in ("INJECTED", "are confounded", "Raise --repeats", "CHANGED"))
 
 
+def test_markdown_names_no_host(clean_run):
+    run = load_side(clean_run)
+    saved = Side("env.txt", {"host.name": "lab-gpu7", "env.LD_LIBRARY_PATH": "/home/alice/lib"})
+    text = DIFF_FORMATS["markdown"](diff_sides(run, saved))
+    assert "host-1" in text and "lab-gpu7" not in text and "alice" not in text
+
+
 def test_two_corrupt_runs_are_compared_case_by_case(sweep):
     cases = {"all_gather": "all_gather.list/int8/n=4", "scatter": "scatter/int8/n=4/root=0"}
     runs = (sweep(cases=tuple(cases.values()), inject=(f"bitflip@1:only={name}",)) for name in cases)

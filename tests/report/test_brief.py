@@ -1,5 +1,6 @@
 """The answer on one screen, the commands in reports, and the issue that is pasted."""
 
+import json
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,8 @@ from conftest import ROOT
 from msgspec import structs
 
 from collective_truth import UsageError, load
-from collective_truth.analysis.summaries import find_faults
+from collective_truth.analysis.result import Finding
+from collective_truth.analysis.summaries import find_faults, sole_sender
 from collective_truth.cli.output import Printer
 from collective_truth.plan.model import Arm
 from collective_truth.report.brief import Brief, as_screen
@@ -35,6 +37,17 @@ def test_every_answer_fits_the_screen(name):
         assert sum(max(1, -(-len(line) // 80)) for line in lines) < 24
         assert all(len(line) <= 80 for line in lines if "deep" not in line)
         assert lines[0].startswith(result.verdict.upper()) and any(line.startswith("- ") for line in lines)
+
+
+def test_several_runs_share_one_screen_which_shows_the_worst():
+    names = ("nccl-quick", "nccl-layouts", "flagcx")
+    text = FORMATS["brief"]([load(ROOT / "logs" / name) for name in names])
+    assert len(text.splitlines()) < 24 and text.startswith("CORRUPT") and "Of 3 runs (2 corrupt, 1 clean" in text
+
+
+def test_no_sender_is_named_where_a_sum_is_wrong_too():
+    slot, total = (Finding("default", 0, 0, "", ("zeroed",), "", sources=sources) for sources in ((1,), ()))
+    assert (sole_sender([slot]), sole_sender([slot, total])) == (1, None)
 
 
 def test_one_fault_is_told_once(corrupt_run, capsys):
@@ -80,6 +93,15 @@ def test_markdown_is_redacted_and_the_terminal_is_not(corrupt_run):
     result.doubts.append(f"lost {result.nodes[0].name}:29500 at 10.1.2.3, in /home/someone/job")
     assert "lost `host-1:29500` at `<ipv4-1>`, in `<home-of-user-" in FORMATS["markdown"]([result])
     assert "10.1.2.3" in FORMATS["text"]([result])
+
+
+def test_a_name_in_the_path_of_a_library_is_still_replaced(corrupt_run, copy_of, monkeypatch):
+    monkeypatch.setenv("USER", "alice")
+    header = json.loads((path := copy_of(corrupt_run) / "plan.json").read_text())
+    header["plan"]["arms"][0]["library"] = "/builds/alice/libnccl.so"
+    path.write_text(json.dumps(header))
+    text = FORMATS["markdown"]([load(path.parent)])
+    assert "/libnccl.so" in text and "alice" not in text
 
 
 def test_markdown_fits_an_issue_and_keeps_the_arm_that_failed(clean_run, corrupt_run):
