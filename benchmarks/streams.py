@@ -4,6 +4,7 @@ Under torchrun, `streams.py BACKEND` goes through torch. Alone, `streams.py BACK
 and goes through the C API.
 """
 
+import gc
 import json
 import os
 import sys
@@ -130,6 +131,7 @@ def measure(checker: Checker, workloads: dict[str, _Workload]) -> dict[str, list
 
 
 def main(backend: str, ranks: str | None = None, *library: str) -> None:
+    gc.freeze()  # as a worker does, or a collection now and then walks all of torch
     row = BACKENDS[backend]
     checker = _through_c(row, int(ranks), *library) if ranks else _through_torch(row)
     through_c = _THROUGH_C if ranks == "2" else {"small": _THROUGH_C["small"]}
