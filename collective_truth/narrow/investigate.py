@@ -92,7 +92,8 @@ def investigate(
         if ran.outcome == target.outcome:
             break
     says = next((line for line in ran.output.splitlines() if "WRONG" in line), ran.outcome)
-    command = None if function and not fails_without else perf_command(shrunk.setup, backend.name, chosen)
+    above_the_library = (function and not fails_without) or any(each.at_fault == "torch" for each in shrunk.elsewhere)
+    command = None if above_the_library else perf_command(shrunk.setup, backend.name, chosen)
     fails = ran.outcome == target.outcome
     return Investigation(shrunk, chosen.inject, script, fails, says, command, function, fails_without)
 
