@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from collective_truth.api import Check, CorruptionError, InconclusiveError, Result, load, run, stress
     from collective_truth.errors import UsageError
     from collective_truth.preflight import check
+    from collective_truth.watcher.inside import watch
     from collective_truth.worker.overrides import override
 
 __all__ = [
@@ -25,10 +26,11 @@ __all__ = [
     "override",
     "run",
     "stress",
+    "watch",
 ]
 
 # Imported on first use: reading a run must not import torch, and --help must import almost nothing.
-_HOMES = {"UsageError": "errors", "check": "preflight", "override": "worker.overrides"}
+_HOMES = {"UsageError": "errors", "check": "preflight", "override": "worker.overrides", "watch": "watcher.inside"}
 
 
 def __getattr__(name: str) -> object:

@@ -13,12 +13,14 @@ from collective_truth.analysis.result import Finding, Suspects
 from collective_truth.conductor.job import Job
 from collective_truth.conductor.progress import Progress, for_terminal
 from collective_truth.errors import UsageError
+from collective_truth.inspect.traffic import read_traffic
 from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm, Stress
 from collective_truth.plan.multiply import ways_asked
 from collective_truth.plan.request import Request, check_arm_name, parse_calls, parse_seconds
 from collective_truth.plan.spelling import check_variable, collective_names, dtype_names, parse_counts, texts
 from collective_truth.plan.suites import suite_name
+from collective_truth.plan.traffic import Traffic
 from collective_truth.report.data import frame, result_json
 
 if TYPE_CHECKING:
@@ -104,6 +106,7 @@ def run(
     baseline: str | Path | None = None,
     progress: bool = False,
     _stress: Stress | None = None,
+    _traffic: Traffic | None = None,
 ) -> Result:
     """What `collective-truth run` does, in processes of its own. Bad input raises UsageError; no verdict raises."""
     for name, switch in (("unsafe", unsafe), ("resume", resume), ("trust", trust)):
@@ -130,6 +133,7 @@ def run(
         seed=seed,
         unsafe=unsafe or None,
         stress=_stress,
+        traffic=_traffic,
         expects_faults=known.needs_programs(bool(_stress)) if known else None,
     )
     request = load_request(None if plan is None else str(plan), flags)
@@ -142,6 +146,7 @@ def stress(
     *,
     duration: float | None = None,
     calls: int | None = None,
+    like: str | Path | None = None,
     keep_going: bool = False,
     **options: Any,
 ) -> Result:
@@ -152,7 +157,8 @@ def stress(
         raise UsageError(f"keep_going must be True or False, not {keep_going!r}")
     seconds = parse_seconds(duration) if isinstance(duration, str) else duration
     most = None if calls is None else parse_calls(str(calls).removesuffix(".0"))
-    return run(plan, _stress=Stress(seconds, most, keep_going=keep_going), **options)
+    traffic = read_traffic(Path(like)) if like else None
+    return run(plan, _stress=Stress(seconds, most, keep_going=keep_going), _traffic=traffic, **options)
 
 
 def _arm(name: str, env: Mapping[str, object]) -> Arm:

@@ -115,8 +115,9 @@ def place_of(broken: Break) -> str | None:
 
 def lasting_doubts(result: Result) -> list[str]:
     """The run's doubts that would stand even if each of its hangs and errors were known."""
-    if result.header.script:
-        raise UsageError(f"{result.path} is the run of an upstream script, which has no cases for a baseline to name")
+    if not result.has_cases:
+        what = "a watched job" if result.header.watch else "an upstream script"
+        raise UsageError(f"{result.path} is the run of {what}, which has no cases for a baseline to name")
     excused = {doubt for arm in result.arms for doubt in outcome_doubts(arm, BREAKS)}
     return [doubt for doubt in result.doubts if doubt not in excused]
 

@@ -168,7 +168,7 @@ def diff_sides(a: Side, b: Side) -> Diff:
     diff.arms = [ArmPair(name, arms_a.get(name), arms_b.get(name)) for name in arms_a | arms_b]
     verdicts = [(a.result.verdict, b.result.verdict), *(pair.verdicts for pair in diff.arms if pair.changed)]
     differing = next((pair for pair in verdicts if pair[0] != pair[1]), None)
-    if not any(run.header.script for run in runs):
+    if all(run.has_cases for run in runs):
         diff.cases = list(_case_changes(a.result, b.result, diff.arms))
         diff.cases_compared = len({*a.result.plan.cases} & {*b.result.plan.cases})
     diff.outcomes_differ = bool(differing or diff.cases)
@@ -201,17 +201,19 @@ def _run_facts(result: Result) -> dict[str, str]:
     plan, script = result.plan, result.header.script
     seen = [arm.observed for arm in result.arms if arm.observed.library]
     libraries = (" ".join(filter(None, (log.library, log.version, log.build, log.inner))) for log in seen)
+    watch = result.header.watch
     groups = group_alike({node.name: node.fingerprint for node in result.nodes})
     usual = [(key, value) for group in groups for key, pair in group.differences.items() for value in pair]
     return {
-        "run.library": _listed(libraries) or unknown("no log names it"),
+        "run.library": _listed([*libraries, *(name for world in result.watched for name in world.libraries)])
+        or unknown("no log names it"),
         "run.ranks": str(plan.nproc),
         "run.nodes": str(len(result.nodes)) if result.nodes else unknown("the journal is missing"),
         "run.other_nodes": _listed(f"{key} {value}" for key, value in usual if value != result.fingerprint.get(key))
         or "none that differ",
         "run.shared_device": "yes" if result.shared_device else "no",
         "run.cases": f"{len(plan.cases)} (list {sha256(' '.join(plan.cases).encode()).hexdigest()[:8]})",
-        "run.script": f"{script.name}, md5 {script.md5}" if script else "none",
+        "run.script": f"{script.name}, md5 {script.md5}" if script else f"watched {watch.program}" if watch else "none",
         "run.settings": _listed(f"{arm.name}: {arm.asked}" for arm in plan.arms if arm.asked) or "defaults",
         "run.imports": _listed(plan.imports) or "none",
         "run.injected": _listed(plan.injections) or "none",
@@ -224,7 +226,7 @@ def _listed(texts: Iterable[str]) -> str:
 
 
 def _cells(result: Result) -> Iterator[tuple[tuple[str, str, str], str]]:
-    if result.header.script:  # which calls a script made is not recorded
+    if not result.has_cases:
         return
     for (call, op), row in support_matrix(result).items():
         yield from (((call, op, dtype), outcome) for dtype, outcome in row.items())

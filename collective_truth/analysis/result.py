@@ -14,7 +14,7 @@ from collective_truth.oracle.findings import Part
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.model import DEFAULT_ROUTE, Arm, Plan
-from collective_truth.records.run import End, Header, InProgram, Node, Software, Streamed
+from collective_truth.records.run import End, Header, InProgram, Node, Software, Streamed, Watched
 
 
 def _log_choose(total: int, chosen: int) -> float:
@@ -310,6 +310,15 @@ class Result:
     seconds: float | None = None
     news: News | None = None
     """Where it was held against a baseline."""
+    watched: list[Watched] = field(default_factory=list)
+    """Of a watched job: each of its default groups."""
+    job_code: int | None = None
+    """That job's own exit code."""
+
+    @property
+    def has_cases(self) -> bool:
+        """The calls were ours, and not those of a script or a watched job."""
+        return not (self.header.script or self.header.watch)
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -354,7 +363,7 @@ class Result:
     @property
     def calls(self) -> int:
         """That were checked. A case counts as one."""
-        return self.cases_checked + self.stress.calls
+        return self.cases_checked + self.stress.calls + sum(world.checked for world in self.watched)
 
     @property
     def call_bound(self) -> float | None:

@@ -10,6 +10,7 @@ from collective_truth.analysis.result import ArmResult, Result, Trial, worst_ver
 from collective_truth.analysis.script import describe_script, script_trials
 from collective_truth.analysis.suspects import find_suspects
 from collective_truth.analysis.trials import control_doubts, disbelieve_refusals, judge_controls, judge_trial, observe
+from collective_truth.analysis.watch import judge_watch
 from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import Evidence, read_runs
@@ -41,6 +42,8 @@ def load_all(paths: Sequence[Path]) -> list[Result]:
 
 
 def judge(evidence: Evidence, read_logs: bool = True) -> Result:
+    if evidence.header.watch:
+        return judge_watch(evidence)
     plan, problems = evidence.plan, list(evidence.problems)
     backend = backend_for(plan.backend, plan.device)
     if evidence.header.script:

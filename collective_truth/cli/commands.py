@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
-from collective_truth.cli import evidence, narrow, run, upstream
+from collective_truth.cli import evidence, narrow, run, upstream, watch
 from collective_truth.cli.failures import guarded
 from collective_truth.version import __version__
 
 COMMANDS = (
     run.run,
     run.stress,
+    watch.watch,
     run.report,
     narrow.doctor,
     narrow.replay,
@@ -28,7 +29,8 @@ COMMANDS = (
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in COMMANDS:
-    app.command()(guarded(command))
+    # What follows the job's first word is the job's, with or without `--`.
+    app.command(context_settings={"allow_interspersed_args": command is not watch.watch})(guarded(command))
 app.add_typer(upstream.app, name="upstream")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -64,6 +65,12 @@ def stress(
     plan: options.PlanName = None,
     duration: Annotated[str | None, option(help="Of back-to-back calls, in all, such as 10m. Default: 60s.")] = None,
     calls: Annotated[str | None, option(help="End after this many, in all.", metavar="N")] = None,
+    like: Annotated[
+        Path | None,
+        option(
+            help="Make a job's own calls: from a watch folder, a flight recorder's JSON or a COLL log.", metavar="PATH"
+        ),
+    ] = None,
     keep_going: Annotated[bool, option("--keep-going", help="Do not stop at the first findings.")] = False,
     nproc: options.Nproc = None,
     backend: options.BackendName = None,
@@ -95,11 +102,13 @@ def stress(
 ) -> None:
     """Make random calls back to back, and check every one. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
     given = SimpleNamespace(**locals())
+    from collective_truth.inspect.traffic import read_traffic
     from collective_truth.plan.model import Stress
     from collective_truth.plan.request import parse_calls, parse_seconds
 
     seconds = None if duration is None else parse_seconds(duration)
-    _sweep(given, stress=Stress(seconds, None if calls is None else parse_calls(calls), keep_going=keep_going))
+    limits = Stress(seconds, None if calls is None else parse_calls(calls), keep_going=keep_going)
+    _sweep(given, stress=limits, traffic=like and read_traffic(like))
 
 
 def _sweep(given: SimpleNamespace, **own: Any) -> None:

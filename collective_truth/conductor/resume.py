@@ -93,8 +93,9 @@ def stored_run(folder: Path, request: Request, trusted: bool = False) -> StoredR
     header = read_header(source)
     if problems := seal_problems(source):
         raise UsageError(f"cannot resume {folder}: {problems[0]}")
-    if header.script:
-        raise UsageError(f"cannot resume {folder}: it is the run of an upstream script")
+    if header.script or header.watch:
+        what = "a watched job" if header.watch else "an upstream script"
+        raise UsageError(f"cannot resume {folder}: it is the run of {what}")
     if JOURNAL not in source.names and any(name.startswith(f"{RANKS}/") for name in source.names):
         # Going on here would start the plan again, blind to what the other nodes had found.
         raise UsageError(f"cannot resume {folder}: it has no {JOURNAL}. Rank 0 needs the folder that was rank 0's")
@@ -162,7 +163,9 @@ def _changes_stress(plan: Plan, request: Request) -> bool:
     stored = plan.arms[0].stress
     if not (stored and plan.arms[0].is_for_stress) or request.stress.keep_going > stored.keep_going:
         return True
-    asked = request.shared_out(request.stress, plan.arms)
+    asked = request.shared_out(request.stress, plan.arms, plan.nproc)
+    if request.traffic and asked.like != stored.like:
+        return True
     return bool(request.stress.seconds or request.stress.calls) and (asked.seconds, asked.calls) != (
         stored.seconds,
         stored.calls,

@@ -31,7 +31,7 @@ from collective_truth.plan.privacy import WITHHELD, Secrets, is_recordable
 # Fields that hold only the harness's own words, case ids, numbers and digests.
 _VERBATIM = re.compile(
     r"type|run|version|started|time|launch|role|outcome|phase|cases?|collective|kinds|got|expected|digest|md5|sha256"
-    r"|backend|device|cold|suite|init|device_order|library|flaggems|sees|favoured|route"
+    r"|backend|device|cold|suite|init|device_order|library|flaggems|sees|favoured|route|call|dtype|op|kind|about|what"
 )
 _KEYED_BY_TEXT = ("libraries", "unsupported", "skipped", "trials", "files")
 _KEYED_BY_VARIABLE = ("env", "variables", "fingerprint")

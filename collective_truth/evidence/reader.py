@@ -17,6 +17,7 @@ from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.records.run import (
     FORMAT,
+    MAX_WORLD,
     Began,
     Digest,
     End,
@@ -33,7 +34,6 @@ from collective_truth.records.run import (
     Tally,
 )
 
-MAX_WORLD = 1 << 17
 _ALWAYS_IN_DETAIL = 20_000
 """Findings. Format 1 wrote every one in full, and beyond this they are read as if it had not."""
 
@@ -100,7 +100,8 @@ def read_header(source: Source) -> Header:
             raise UsageError(f"it has format {format}, and this release reads up to {FORMAT}. Upgrade")
         header = msgspec.json.decode(content, type=Header)
         plan = header.plan
-        if not (plan.arms and plan.cases and 0 < plan.nproc <= MAX_WORLD and min(a.repeats for a in plan.arms) > 0):
+        has_work = plan.arms and (plan.cases or header.watch) and min(arm.repeats for arm in plan.arms) > 0
+        if not (has_work and 0 < plan.nproc <= MAX_WORLD):
             raise UsageError("it plans nothing")
         for case in plan.cases:
             parse_case(case)

@@ -19,9 +19,15 @@ from collective_truth.report.document import printable
 _MOST_RANKS_FROM_MANY_NODES = 16
 
 
+def require_own_calls(result: Result) -> None:
+    if result.header.watch:
+        raise UsageError(f"{result.path} is a watched job's, whose data is not kept. Begin with `stress --like` on it")
+
+
 def replay_request(
     result: Result, arm: str | None, trial: int | None, case: str | None, trusted: bool, programs: range | None = None
 ) -> Request:
+    require_own_calls(result)
     if result.header.script:
         raise UsageError(f"{result.path} is the run of an upstream script. Repeat it with `upstream run`")
     if len(result.nodes) > 1 and result.plan.nproc > _MOST_RANKS_FROM_MANY_NODES:

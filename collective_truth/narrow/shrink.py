@@ -10,6 +10,7 @@ from collective_truth.analysis.summaries import size_of
 from collective_truth.conductor.choice import choose_stack
 from collective_truth.errors import UsageError
 from collective_truth.narrow.lab import CALIBRATION_TRIALS, MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
+from collective_truth.narrow.replay import require_own_calls
 from collective_truth.plan.cases import NO_CALL, PLAIN_GATHER, Case, parse_case
 from collective_truth.plan.model import C_ROUTE, SYMM_MEM_ROUTE, Arm, Plan, PlannedCall
 from collective_truth.plan.privacy import recorded_value
@@ -73,6 +74,7 @@ class Shrunk:
 
 def choose_target(result: Result, arm: str | None, case: str | None) -> Target:
     """The smallest wrong case; else the first hang or crash."""
+    require_own_calls(result)
     # A fault that shows in an isolated case needs no program. Of one that does, the first finding is the cause.
     alone = sorted((finding for finding in result.findings if not finding.place), key=size_of)
     wrong = [Target(f.arm, f.trial, "wrong", f.case if f.collective else None, 0, 0) for f in alone]

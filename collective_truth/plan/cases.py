@@ -1,6 +1,7 @@
 """A case is one checked call. Its id says everything about it, and parses back."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
@@ -34,8 +35,21 @@ _CHOICES = {
 }
 
 
-def members_of(group: str | None, world: int) -> range:
-    return range(world)[GROUPS[group]] if group else range(world)
+_LISTED = re.compile(r"ranks(_(0|[1-9][0-9]{0,5}))+")
+"""Any other group, such as ranks_0_2."""
+
+
+def group_of(members: Iterable[int]) -> str:
+    return "_".join(["ranks", *map(str, members)])
+
+
+@lru_cache(maxsize=1024)
+def members_of(group: str | None, world: int) -> Sequence[int]:
+    """Empty for a listed group that does not fit."""
+    if group is None or group in GROUPS:
+        return range(world)[GROUPS[group]] if group else range(world)
+    listed = sorted(set(map(int, group.split("_")[1:])))
+    return tuple(listed) if listed[-1] < world else ()
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,7 @@ class Case:
         """`name` is a collective, or one form of it."""
         return name in (self.collective, self.call)
 
-    def members(self, world: int) -> range:
+    def members(self, world: int) -> Sequence[int]:
         return members_of(self.group, world)
 
     def obstacle(self, world: int) -> str | None:
@@ -219,7 +233,9 @@ def parse_case(text: str) -> Case:
         options: dict[str, object] = {}
         for name, _, value in (word.partition("=") for word in rest):
             require_known("case option", name, _OPTIONS)
-            if name in _CHOICES:
+            if name == "group" and _LISTED.fullmatch(value):
+                options[name] = value
+            elif name in _CHOICES:
                 options[name] = require_known(name, value, _CHOICES[name])
             else:
                 options[name] = True if name == "in_place" else int(value)

@@ -68,6 +68,10 @@ class Stress:
     """Draw only the very cases that were checked."""
     script: tuple[PlannedCall, ...] = ()
     """Every program is this one."""
+    like: tuple[str, ...] = ()
+    """The cases of a real job's calls, in its order. Programs go round and round them."""
+    left_out: tuple[str, ...] = ()
+    """Why each of its other calls cannot be made."""
     loops: int = 0
     """One program in this many is a loop: it is made pass after pass, on the same memory, with new payloads."""
 

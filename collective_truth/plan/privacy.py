@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,8 +25,9 @@ class Portable:
             "<python>": sys.prefix,
             "<base-python>": sys.base_prefix,
             "<collective-truth>": str(Path(__file__).parent.parent),
-            "<tmp>": tempfile.gettempdir(),
         }
+        with suppress(FileNotFoundError):  # every disk is full, which must not keep a watched job from starting
+            places["<tmp>"] = tempfile.gettempdir()
         # "/" and "/usr" say nothing about anyone, and are part of too many other paths.
         self._paths = {name: path for name, path in places.items() if path and path not in ("/", "/usr", "~")}
         self._names: dict[str, str] = {}

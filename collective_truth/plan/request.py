@@ -15,6 +15,7 @@ from collective_truth.plan.privacy import is_withheld, with_public_names
 from collective_truth.plan.spelling import check_variable, require_straight_quotes
 from collective_truth.plan.stress import menu_cases
 from collective_truth.plan.suites import suite_cases
+from collective_truth.plan.traffic import Traffic
 
 DEFAULT_REPEATS = 5
 MAX_ARMS = 4096
@@ -69,6 +70,8 @@ class Request:
     start_timeout: float | None = None
     stress: Stress | None = None
     """Its limits are for the whole run, and are shared out among the trials."""
+    traffic: Traffic | None = None
+    """A real job's calls, which stress then makes in place of random ones."""
     expects_faults: bool | None = None
     """Some are known, so programs must neither stop at them nor be flooded by them."""
     unset: tuple[str, ...] = ()
@@ -78,8 +81,8 @@ class Request:
         said = {f.name: value for f in fields(flags) if (value := getattr(flags, f.name)) not in (None, (), {})}
         if flags.suite:
             said.setdefault("cases", ())
-        if flags.cases:
-            said = {"suite": None, "collectives": (), "dtypes": (), "counts": (), **said}
+        if flags.cases or flags.traffic:
+            said = {"suite": None, "cases": (), "collectives": (), "dtypes": (), "counts": (), **said}
         return replace(self, **said)
 
     def check(self) -> None:
@@ -95,6 +98,10 @@ class Request:
                 raise UsageError(f"{what} must be above 0 and at most {MAX_SECONDS} seconds, not {seconds}")
         if self.cases and (self.suite or self.collectives or self.dtypes or self.counts):
             raise UsageError("cases given by id cannot be combined with a suite, collectives, dtypes or counts")
+        if self.traffic and (self.cases or self.collectives or self.dtypes or self.counts):
+            raise UsageError(
+                "--like makes the job's own calls, and cannot be narrowed by collective, dtype, count or case"
+            )
         if self.cold:
             require_known("cold start", self.cold, ("fork", "exec"))
         names = [arm.name for arm in self.arms]
@@ -116,6 +123,8 @@ class Request:
 
     def case_ids(self, world: int) -> tuple[str, ...]:
         narrowing, routes = (self.collectives, self.dtypes, self.counts), sorted({a.route for a in self._arms()})
+        if self.traffic:
+            return tuple(dict.fromkeys(self.traffic.cases(world)[0]))
         if self.is_for_stress:
             return tuple(case.id for case in menu_cases(world, *narrowing, self.cases, routes))
         if not self.cases:
@@ -136,20 +145,23 @@ class Request:
             parse_injection(spec, world)
         if marked := [name for arm in arms for name, value in arm.env.items() if is_withheld(value)]:
             raise UsageError(f"the value of {marked[0]} was withheld from the report. Put the real one in its place")
-        return with_public_names(self._with_stress(arms))
+        return with_public_names(self._with_stress(arms, world))
 
-    def _with_stress(self, arms: tuple[Arm, ...]) -> tuple[Arm, ...]:
+    def _with_stress(self, arms: tuple[Arm, ...], world: int) -> tuple[Arm, ...]:
         chosen = self.suite or self.cases or self.collectives or self.dtypes or self.counts or self.duration
         if not (stress := self.stress or (None if chosen else _BESIDE_THE_DEFAULT_SUITE)):
             return arms
-        each = self.shared_out(stress, arms)
+        each = self.shared_out(stress, arms, world)
         each = replace(each, keep_going=True, only_passed=True) if self.expects_faults else each
         return tuple(replace(arm, stress=each) for arm in arms)
 
-    def shared_out(self, stress: Stress, arms: tuple[Arm, ...]) -> Stress:
+    def shared_out(self, stress: Stress, arms: tuple[Arm, ...], world: int) -> Stress:
         trials = sum(min(arm.repeats, stress.trials or arm.repeats) for arm in arms)
         seconds = stress.seconds or (None if stress.calls else DEFAULT_STRESS_SECONDS)
         each = replace(stress, seconds=seconds and seconds / trials, calls=stress.calls and -(-stress.calls // trials))
+        if self.traffic:
+            like, left_out = self.traffic.cases(world)
+            return replace(each, like=tuple(like), left_out=tuple(left_out))
         return each if stress.brief else replace(each, counts=self.counts, exact=bool(self.cases))
 
     def resolve(self, backend: str, device: str, world: int) -> Plan:
@@ -157,7 +169,8 @@ class Request:
             raise UsageError(f"--cold fork is for the CPU only: a fork could inherit {device} driver state")
         narrowed = self.cases or self.collectives or self.dtypes or self.counts
         suite = "stress" if self.is_for_stress else self.suite or "quick"
-        named = (*self.collectives, *(parse_case(text).collective for text in self.cases))
+        exact = self.case_ids(world) if self.traffic else self.cases
+        named = (*self.collectives, *(parse_case(text).collective for text in exact))
         seed = secrets.randbits(48) if self.seed is None else self.seed
         return Plan(
             name=self.name or suite,

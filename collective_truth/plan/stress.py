@@ -24,6 +24,8 @@ KIB, MIB = 1 << 10, 1 << 20
 LOOP_EVERY, _LOOP_LENGTH, _LOOP_CALLS, _MOST_PASSES = 24, 1024, 1 << 17, 512
 """A loop's calls are drawn and laid out once for all its passes. Checking then keeps up with the fastest library."""
 
+_LIKE_LENGTH, _LIKE_ROOM = 512, 256 * MIB
+
 _CALL_WEIGHTS = {
     **{"all_reduce": 16, "all_gather.single": 4, "reduce_scatter.single": 4, "all_to_all.single": 2},
     **{"all_reduce.out": 8, REDISTRIBUTE: 32},
@@ -102,6 +104,26 @@ def _weight(case: Case) -> int:
     return _DTYPE_WEIGHTS.get(case.dtype, 1) * _OP_WEIGHTS.get(case.op, 1)
 
 
+def _footprint(text: str, world: int) -> int:
+    case = parse_case(text)
+    return case.count * (case.columns or 1) * DTYPES[case.dtype].itemsize * most_slots(case.call, world)
+
+
+def _cut_into_programs(like: Sequence[str], checked: Collection[str], world: int) -> Iterator[list[PlannedCall]]:
+    """A short list is repeated, so that programs are of the usual length."""
+    calls = [PlannedCall(case) for case in like if case in checked]
+    program: list[PlannedCall] = []
+    used = 0
+    for call in calls * max(1, _LIKE_LENGTH // max(1, len(calls))):
+        size = _footprint(call.case, world)
+        if len(program) == _LIKE_LENGTH or (program and used + size > _LIKE_ROOM):
+            yield program
+            program, used = [], 0
+        program.append(call)
+        used += size
+    yield from [program] if program else []
+
+
 class Menu:
     """`checked` are the cases that every rank has checked, and `favoured` the calls that go to a user's function."""
 
@@ -115,7 +137,8 @@ class Menu:
         """By call: the modes and groups that it has, and `in_place`."""
         self.counts: dict[str, list[int]] = {}
         """By call: those of the sizes asked for that it took, and had the memory for."""
-        for case in cases:
+        self._like = list(_cut_into_programs(stress.like, {case.id for case in cases}, world))
+        for case in () if stress.like else cases:
             if case.count in stress.counts and case.count not in self.counts.setdefault(case.call, []):
                 self.counts[case.call].append(case.count)
             ways = self.ways.setdefault(case.call, set())
@@ -130,6 +153,10 @@ class Menu:
         self.kind_weights = {call: list(map(_weight, kinds)) for call, kinds in self.kinds.items()}
         self._by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.kinds or self.stress.script or self._like)
+
     def _is_loop(self, number: int) -> bool:
         return self.stress.loops > 0 and (number + 1) % self.stress.loops == 0
 
@@ -141,6 +168,8 @@ class Menu:
         """`trial` names the seed, arm and trial."""
         if self.stress.script:
             return self.stress.script
+        if self._like:
+            return self._like[number % len(self._like)]
         # So that even a short run meets them all.
         lead = [] if self.stress.brief else self._by_weight[number : number + 1]
         return _Draw(self, Random(f"{trial}/{number}"), lead, self._is_loop(number)).program()
@@ -218,10 +247,7 @@ class _Draw:
         used = 0
         for call in self._manner()(shapes):
             if call.case not in footprints:
-                case = parse_case(call.case)
-                footprints[call.case] = (
-                    case.count * (case.columns or 1) * DTYPES[case.dtype].itemsize * most_slots(case.call, world)
-                )
+                footprints[call.case] = _footprint(call.case, world)
             used += footprints[call.case]
             least = 2 if used <= 2 * self._largest else 1
             if len(calls) == self._length or (used > self._room and len(calls) >= least):

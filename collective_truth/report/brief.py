@@ -11,8 +11,9 @@ from collective_truth.report import words
 from collective_truth.report.coverage import untested_topics
 from collective_truth.report.document import Bullets, Command, Item, printable
 from collective_truth.report.news import cases_item, new_items, news_headline
-from collective_truth.report.problems import blame_items, break_items, fault_items, suspect_lines
+from collective_truth.report.problems import blame_items, break_items, fault_items, suspect_items
 from collective_truth.report.run import arm_notes, control_lines, extent, headline, script_sections
+from collective_truth.report.watch import NEVER_SEEN, stress_command, watch_items
 
 COLUMNS, ROWS = 80, 23
 """The next prompt takes the last of 24 rows."""
@@ -40,15 +41,17 @@ def runs_brief(results: Sequence[Result]) -> Brief:
 
 
 def _run_brief(result: Result) -> Brief:
+    if result.header.watch:
+        issue = [*next_commands(result.path, None)][not result.findings :]
+        commands = [*stress_command(result)[: len(result.findings)], *issue]
+        return Brief([headline(result), words.caption(result)], list(watch_items(result)), list(NEVER_SEEN), commands)
     news = [news_headline(result.news)] if result.news else []
     untested = [] if result.header.script else untested_topics(result)
     return Brief([headline(result), *news, words.caption(result)], list(_items(result)), untested, list(_next(result)))
 
 
 def problem_items(result: Result) -> Iterator[Item]:
-    if suspects := suspect_lines(result.suspects):
-        hosts = [f"Hosts to look at: {','.join(result.suspects.hosts)}"] if result.suspects.hosts else []
-        yield Item(f"At fault: {suspects[0]}" if result.suspects.named else suspects[0], [*suspects[1:3], *hosts])
+    yield from suspect_items(result)
     faults = fault_items(result, result.findings)
     yield from (*faults[:1], *blame_items(result)[:2], *faults[1:])
     yield from break_items(result, result.breaks)

@@ -29,6 +29,7 @@ from collective_truth.analysis.summaries import (
 from collective_truth.errors import require_known
 from collective_truth.plan.cases import parse_case
 from collective_truth.report.coverage import by_axis, not_tested
+from collective_truth.report.watch import unseen, watch_json
 from collective_truth.report.words import replay_command
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def result_json(result: Result) -> dict[str, Any]:
     return {
         "verdict": result.verdict,
         "script": script_json(result) if script else None,
+        "watch": watch_json(result) if result.header.watch else None,
         "doubts": result.doubts,
         "complete": result.stopped is None,
         "injected": plan.injections,
@@ -73,7 +75,7 @@ def result_json(result: Result) -> dict[str, Any]:
         "bytes_checked": result.bytes_checked,
         "support": [
             {"collective": call, "op": op or None, "dtype": dtype, "outcome": outcome}
-            for (call, op), row in ({} if script else support_matrix(result)).items()
+            for (call, op), row in (support_matrix(result) if result.has_cases else {}).items()
             for dtype, outcome in row.items()
         ],
         "unsupported": unchecked_cases(result, "unsupported"),
@@ -81,10 +83,10 @@ def result_json(result: Result) -> dict[str, Any]:
         "skipped_routes": plan.skipped_routes,
         "blame": [
             {"sentence": each.sentence, "at_fault": each.at_fault, "cases": [case.id for case in each.cases]}
-            for each in blame(result)
+            for each in (blame(result) if result.has_cases else ())
         ],
         "digests_differ": digest_disagreements(result),
-        "not_tested": [] if script else list(not_tested(result)),
+        "not_tested": unseen(result) if result.header.watch else [] if script else list(not_tested(result)),
         "notes": [*result.notes, *suspects.notes],
         "nodes": to_builtins(result.nodes),
         **(_news(result, result.news) if result.news else {}),
@@ -154,13 +156,13 @@ def _arm(arm: ArmResult) -> dict[str, Any]:
 
 def _finding(result: Result, finding: Finding) -> dict[str, Any]:
     fields = ("arm", "trial", "rank", "case", "collective", "kind", "kinds", "summary", "wrong", "sources")
-    bug = bug_for(result, finding)
+    bug = None if result.header.watch else bug_for(result, finding)
     return {
         **{name: getattr(finding, name) for name in fields},
         "parts": to_builtins(finding.parts),
         "place": to_builtins(finding.place),
         "known_bug": bug and bug.url,
-        "replay": None if result.header.script else replay_command(result, finding),
+        "replay": replay_command(result, finding) if result.has_cases else None,
     }
 
 

@@ -46,7 +46,7 @@ def _suite(result: Result) -> Element:
     message = f"{headline(result)}. {news_headline(news)}" if news else headline(result)
     _mark(test, _state(result.verdict, news.verdict if news else None), message, (news or result).doubts)
     _add_arms(suite, name, result)
-    if not result.header.script:
+    if result.has_cases:
         _add_cases(suite, name, result)
     SubElement(suite, "system-out").text = as_text(run_document(result))
     return suite

@@ -163,6 +163,13 @@ def suspect_lines(suspects: Suspects) -> list[str]:
     return [*(f"{suspect.description}, {how}" for suspect in suspects.named), *suspects.notes]
 
 
+def suspect_items(result: Result) -> list[Item]:
+    if not (lines := suspect_lines(result.suspects)):
+        return []
+    hosts = [f"Hosts to look at: {','.join(result.suspects.hosts)}"] if result.suspects.hosts else []
+    return [Item(f"At fault: {lines[0]}" if result.suspects.named else lines[0], [*lines[1:3], *hosts])]
+
+
 def suspects_section(result: Result) -> Section:
     suspects, world = result.suspects, result.plan.nproc
     blocks = bullets(suspect_lines(suspects))

@@ -13,6 +13,7 @@ from collective_truth.plan.cases import Case, parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import without_secrets
 from collective_truth.records.run import Pin
+from collective_truth.records.spans import from_mask
 from collective_truth.report import words
 from collective_truth.report.coverage import (
     digests_section,
@@ -24,6 +25,7 @@ from collective_truth.report.coverage import (
 from collective_truth.report.document import Block, Command, Document, Paragraph, Section, Table, as_text, bullets
 from collective_truth.report.news import news_headline, news_sections
 from collective_truth.report.problems import breaks_section, faults_section, findings_section, suspects_section
+from collective_truth.report.watch import watch_headline, watch_sections
 
 
 def script_headline(result: Result, script: Pin, starts: str) -> str:
@@ -74,6 +76,8 @@ _COLD = {
 
 def headline(result: Result) -> str:
     """The verdict in words. A fault is only ever "not observed"."""
+    if result.header.watch:
+        return watch_headline(result)
     wrong = sum(arm.counts["wrong"] for arm in result.arms)
     starts = words.count(sum(arm.ran for arm in result.arms), "cold start")
     if result.header.script and result.verdict != "inconclusive":
@@ -100,6 +104,8 @@ def _thin_coverage(result: Result) -> Iterator[str]:
         yield "there was one rank, so nothing was communicated"
     if skipped := list(result.plan.skipped_routes):
         yield f"route {' and '.join(skipped)} {'were' if skipped[1:] else 'was'} skipped"
+    if left_out := _left_out_of_traffic(result):
+        yield left_out
     if result.stress.refused > result.stress.calls:
         yield f"{words.count(result.stress.refused, 'more call')} were refused"
     cases = list(map(parse_case, result.plan.cases))
@@ -117,6 +123,17 @@ def _thin_coverage(result: Result) -> Iterator[str]:
             where = f" in arm {arm}" if len(set(shares.values())) > 1 else ""
             yield f"{who} was checked in only {fewest:,} of {words.count(owed, 'case')}{where}"
             return
+
+
+def _left_out_of_traffic(result: Result) -> str | None:
+    """Of `stress --like`: the job's calls that we or the library could not make."""
+    for arm in result.arms:
+        if (stress := arm.arm.stress) and stress.like:
+            checked = {result.plan.cases[number] for number in from_mask(arm.checked)}
+            if reasons := [*stress.left_out, *(f"{case} was refused" for case in stress.like if case not in checked)]:
+                total = len(stress.like) + len(stress.left_out)
+                return f"{len(reasons):,} of the job's {total:,} calls were not made ({reasons[0]})"
+    return None
 
 
 def _share_checked(arm: ArmResult, cases: list[Case], numbers: list[int]) -> tuple[int, int]:
@@ -138,6 +155,10 @@ def injection_notice(result: Result) -> list[Block]:
 
 
 def run_document(result: Result) -> Document:
+    if result.header.watch:
+        opening = [Paragraph(words.caption(result)), Paragraph(f"Evidence: {result.path}")]
+        parts = [*watch_sections(result), stack_section(result)]
+        return Document(headline(result), opening, [part for part in parts if part.blocks])
     script = result.header.script
     lead = [
         *([Paragraph(news_headline(result.news), strong=True)] if result.news else []),
@@ -239,8 +260,9 @@ def _stack_lines(result: Result) -> Iterator[str]:
     if result.variables:
         yield f"Set by the harness, unless an arm says otherwise: {' '.join(map('='.join, result.variables.items()))}"
     yield from describe_groups(group_alike({node.name: node.fingerprint for node in result.nodes}))
-    seed = "" if result.header.script else f" Seed {plan.seed}."
-    yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}.{seed}"
+    seed = f" Seed {plan.seed}." if result.has_cases else ""
+    if not result.header.watch:
+        yield f"Cold starts: {plan.cold}, {_COLD.get(plan.cold, 'of an unknown kind')}.{seed}"
 
 
 def _repeat(result: Result) -> Iterator[Command]:

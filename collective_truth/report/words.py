@@ -1,18 +1,16 @@
 """Phrases that every report and figure must say alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from collective_truth.analysis.result import Finding, Result
+from collective_truth.analysis.watch import ending_words
+from collective_truth.analysis.words import count, some
+from collective_truth.analysis.words import ranks as ranks
 from collective_truth.backends import backend_for
 from collective_truth.backends.base import Observed
 from collective_truth.plan.privacy import Portable
-from collective_truth.records.spans import to_spans
 from collective_truth.report.document import Command
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def percent(share: float | None) -> str:
@@ -26,16 +24,6 @@ def one_in(share: float | None) -> str:
 def size(nbytes: float) -> str:
     power = min(4, max(0, (int(nbytes).bit_length() - 1) // 10))
     return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def some(words: Sequence[str], most: int = 6) -> str:
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
-
-
-def ranks(numbers: Iterable[int]) -> str:
-    ordered = sorted(set(numbers))
-    spans = [str(a) if b == a + 1 else f"{a}, {b - 1}" if b == a + 2 else f"{a}-{b - 1}" for a, b in to_spans(ordered)]
-    return f"rank{'s' if len(ordered) > 1 else ''} {some(spans)}"
 
 
 def library(result: Result) -> str:
@@ -71,9 +59,20 @@ def hardware(result: Result) -> str:
 
 def caption(result: Result) -> str:
     """Backend, hardware, and whether faults were injected."""
+    if result.header.watch:
+        return _job_caption(result, result.header.watch.program)
     injected = f"INJECTED FAULTS: {some(result.plan.injections, 3)}" if result.plan.injections else "no injected faults"
     torch = result.fingerprint.get("torch.version", "unknown")
     return f"{library(result)}, torch {torch}, {count(result.plan.nproc, 'rank')} on {hardware(result)}; {injected}"
+
+
+def _job_caption(result: Result, program: str) -> str:
+    job = program if result.job_code is None else f"{program} ({ending_words(result.job_code)})"
+    if not (libraries := sorted({library for world in result.watched for library in world.libraries})):
+        return f"The job: {job}"
+    facts, world = result.fingerprint, count(max(world.ranks for world in result.watched), "rank")
+    named = " and ".join(f"{name} {facts.get(f'{name.lower()}.version', '')}".strip() for name in libraries)
+    return f"{named}, torch {facts.get('torch.version', 'unknown')}, {world} on {hardware(result)}; {job}"
 
 
 def ours(*words: str, purpose: str = "") -> Command:

@@ -79,7 +79,7 @@ class Route(ABC):
         lacks = self.cannot_make(case)
         return lacks and f"{NOT_IN_ROUTE} {lacks}"
 
-    def communicator(self, members: range | None) -> Any:
+    def communicator(self, members: Sequence[int] | None) -> Any:
         """What calls will carry: a new communicator of these ranks, or for None the one that it started with.
 
         Every process is asked once for each, member or not.

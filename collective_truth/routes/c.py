@@ -154,7 +154,7 @@ class CRoute(Route):
         finally:
             self._library.call("GroupEnd")
 
-    def _start(self, members: range, name: str) -> Communicators:
+    def _start(self, members: Sequence[int], name: str) -> Communicators:
         library, store, key = self._library, self.opening.store, f"unique id/{name}"
         made = {rank: c_void_p() for rank in self._devices if rank in members}
         if members[0] in made:
@@ -167,7 +167,7 @@ class CRoute(Route):
                     library.call("CommInitRank", byref(handle), len(members), unique, members.index(rank))
         return self._keep(made)
 
-    def _split(self, members: range) -> Communicators:
+    def _split(self, members: Sequence[int]) -> Communicators:
         made = {rank: c_void_p() for rank in self._devices}
         with self._for_every_rank():
             for rank, handle in made.items():
@@ -181,7 +181,7 @@ class CRoute(Route):
             self._register(communicators, block)
         return communicators
 
-    def communicator(self, members: range | None) -> Communicators | None:
+    def communicator(self, members: Sequence[int] | None) -> Communicators | None:
         if members is None:
             return self._world
         if self._library.api is FLAGCX_API:  # which cannot split

@@ -53,7 +53,7 @@ class TorchRoute(Route):
     def orders_streams(self) -> bool:
         return self._is_nccl and not self.opening.overrides
 
-    def communicator(self, members: range | None) -> Any:
+    def communicator(self, members: Sequence[int] | None) -> Any:
         return self._group if members is None else dist.new_group(list(members), PATIENCE)
 
     def issue(self, case: Case, calls: Sequence[Call], blocking: bool) -> Any:

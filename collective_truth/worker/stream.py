@@ -140,7 +140,7 @@ class Stream:
         start = {"menu": to_spans(positions), "favoured": sorted(favoured), "programs": stress.first_program}
         self.records = [Streamed(**start) for _ in self._emitters]  # type: ignore[arg-type]
         self._report([[] for _ in self._emitters])
-        return menu if menu.kinds or stress.script else None
+        return None if menu.is_empty else menu
 
     def _load_kernels(self) -> None:
         """Now, because a kernel that is first loaded while a collective spins can deadlock."""

@@ -300,7 +300,7 @@ FIGURES: dict[str, tuple[Callable[..., Plot | None], Sequence[int]]] = {
 def plot_of(kind: str, runs: Sequence[Result]) -> Plot | None:
     """None if these runs do not allow that figure."""
     make, sizes = FIGURES[kind]
-    return make(*runs) if len(runs) in sizes else None
+    return make(*runs) if len(runs) in sizes and not any(run.header.watch for run in runs) else None
 
 
 def all_plots(runs: Sequence[Result]) -> dict[str, Plot]:

@@ -1,0 +1,243 @@
+"""What one call's digests must satisfy. There is no constructed truth here: only what went in."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from collective_truth.records.run import WrongKind
+from collective_truth.watcher.digest import BLOCK, CONTROL_ELEMENTS, FLOATS, INTEGER_BITS, ROW, Rows, blocks_in
+from collective_truth.watcher.wire import Signature
+
+_SPLIT = ("reduce_scatter", "all_to_all", "scatter")
+"""Each receiver has a slot of its own at each sender."""
+_DEVIATIONS = 9
+"""By Hoeffding's inequality, errors under random signs add up to more than this many times their norm with a chance of
+2 * exp(-81 / 2), which is 5e-18."""
+
+
+class Digests(NamedTuple):
+    """One rank's, slot by slot."""
+
+    sent: list[Rows]
+    received: list[Rows]
+    again: list[Rows]
+
+
+class Difference(NamedTuple):
+    kind: WrongKind
+    ranks: list[int]
+    """Who holds the wrong data. These and the sources count within the group."""
+    blocks: list[int]
+    sources: tuple[int, ...] = ()
+
+
+@dataclass
+class Comparison:
+    differences: list[Difference] = field(default_factory=list)
+    gap: str | None = None
+    """Why some of the result could not be held against the inputs."""
+    is_empty: bool = False
+    """Nothing at all could be compared."""
+    nonfinite: dict[str, list[int]] = field(default_factory=dict)
+    """`NaN` or `infinity` -> the ranks on which it went in; or `overflow` -> those that got one in a sum."""
+
+
+def collective_of(signature: Signature) -> str:
+    return signature.call.partition(".")[0]
+
+
+@lru_cache(maxsize=1024)
+def _row_ranges(slots: tuple[int, ...]) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(map(blocks_in, slots), initial=0)))
+
+
+def unpack(signature: Signature, payload: bytes) -> Digests:
+    rows, sent, received = np.frombuffer(payload, ROW), len(signature.sent), len(signature.received)
+    once = _row_ranges(signature.sent + signature.received)
+    ranges = once if len(rows) == once[-1][1] else _row_ranges(signature.sent + signature.received * 2)
+    if len(rows) != ranges[-1][1]:
+        raise ValueError("a call's digests do not fit its sizes")
+    slots = [rows[start:stop] for start, stop in ranges]
+    return Digests(slots[:sent], slots[sent : sent + received], slots[sent + received :])
+
+
+@lru_cache(maxsize=256)
+def disagreement(signatures: tuple[Signature | None, ...]) -> str | None:
+    """What the ranks that have made a call do not agree on."""
+    made = {rank: each for rank, each in enumerate(signatures) if each}
+    if len({collective_of(each) for each in made.values()}) > 1:
+        return "collective"
+    for what in ("dtype", "op", "root"):
+        if len({getattr(each, what) for each in made.values()}) > 1:
+            return what
+    for sender, sending in made.items():
+        for receiver, receiving in made.items() if sending.sent else ():
+            to = receiver if collective_of(sending) in _SPLIT else 0
+            of = sender if len(receiving.received) > 1 else 0
+            if receiving.received and sending.sent[to : to + 1] != receiving.received[of : of + 1]:
+                return "size"
+    return None
+
+
+def compare(signatures: Sequence[Signature], digests: Sequence[Digests]) -> Comparison:
+    """The signatures agree."""
+    first, found = signatures[0], Comparison()
+    senders = [rank for rank, own in enumerate(digests) if own.sent]
+    receivers = [rank for rank, own in enumerate(digests) if own.received]
+    is_split = collective_of(first) in _SPLIT
+
+    def sent_to(receiver: int) -> list[Rows]:
+        return [digests[sender].sent[receiver if is_split else 0] for sender in senders]
+
+    with np.errstate(all="ignore"):
+        if first.dtype in FLOATS:
+            _note_nonfinite({sender: np.concatenate(digests[sender].sent) for sender in senders}, found)
+        if first.op is None:
+            for receiver in receivers:
+                found.differences += _moved(receiver, senders, sent_to(receiver), digests[receiver].received)
+            return found
+        results = {receiver: digests[receiver].received[0] for receiver in receivers}
+        found.is_empty = first.call != "all_reduce"
+        for ranks in [[receiver] for receiver in receivers] if is_split else [receivers]:
+            total = _Sum(first, np.stack(sent_to(ranks[0])), signatures[ranks[0]].received[0])
+            found.differences += _reduced(total, {rank: results[rank] for rank in ranks})
+            found.gap, found.is_empty = found.gap or total.gap, found.is_empty and not total.is_checked
+            if overflowed := [rank for rank in ranks if total.has_overflowed(results[rank])]:
+                found.nonfinite.setdefault("overflow", []).extend(overflowed)
+    repeats = {rank: _unlike(own.again[0], own.received[0]) for rank, own in enumerate(digests) if own.again}
+    found.is_empty &= not repeats
+    if not found.differences and (unlike := [rank for rank, blocks in repeats.items() if blocks]):
+        found.differences.append(Difference("unrepeatable", unlike, repeats[unlike[0]]))
+    return found
+
+
+def _unlike(these: Rows, those: Rows) -> list[int]:
+    return np.flatnonzero(these["bits"] != those["bits"]).tolist()
+
+
+def _is_nonfinite(rows: Rows) -> Rows:
+    return np.isnan(rows["squares"]) | np.isinf(rows["peak"])
+
+
+def _note_nonfinite(inputs: dict[int, Rows], found: Comparison) -> None:
+    for rank, rows in inputs.items():
+        if not math.isfinite(rows["squares"].sum()) and _is_nonfinite(rows).any():
+            found.nonfinite.setdefault("NaN" if np.isnan(rows["squares"]).any() else "infinity", []).append(rank)
+
+
+def _moved(receiver: int, senders: list[int], sent: list[Rows], received: list[Rows]) -> Iterator[Difference]:
+    pairs = zip(senders, sent, received, strict=True)
+    if wrong := {at: (old, new) for at, old, new in pairs if old["bits"].tobytes() != new["bits"].tobytes()}:
+        is_nan = any((_is_nonfinite(new) & ~_is_nonfinite(old)).any() for old, new in wrong.values())
+        blocks = sorted({block for old, new in wrong.values() for block in _unlike(old, new)})
+        yield Difference("nan" if is_nan else "not-as-sent", [receiver], blocks, tuple(wrong))
+
+
+def rounding_share(dtype: str, op: str, ranks: int) -> float:
+    """The most by which an element of a right result is off, as a share of the magnitudes that were added.
+
+    In any order there are ranks - 1 roundings to nearest. Two more allow for one that truncates, and an average has
+    another two: of its factor, and of each product.
+    """
+    return math.expm1(min(50, (ranks + 1 + 2 * (op == "avg")) * math.log1p(2.0 ** -FLOATS[dtype].precision)))
+
+
+def rounding_bound(dtype: str, op: str, ranks: int) -> float:
+    """On a block's sum under random signs, as a share of its inputs' norms."""
+    return _DEVIATIONS * rounding_share(dtype, op, ranks)
+
+
+class _Sum:
+    """What one slot of a reduction's result must satisfy, block by block."""
+
+    def __init__(self, call: Signature, inputs: Rows, elements: int) -> None:
+        """`inputs` has a row for each rank."""
+        self._inputs, self._dtype, self._peak = inputs, call.dtype, inputs["peak"].sum(0)
+        self._is_finite = self._is_summed = self._must_be_nan = np.zeros(inputs.shape[1], bool)
+        self.gap: str | None = "only sums and float averages can be held against their inputs"
+        if call.dtype in INTEGER_BITS and call.op == "sum":
+            self.gap, self._is_summed = None, ~self._is_summed
+        elif call.dtype in FLOATS and call.op in ("sum", "avg", "min", "max"):
+            self._bound_floats(call.op, elements)
+        self.is_checked = bool(self._is_summed.any())
+
+    def _bound_floats(self, op: str, elements: int) -> None:
+        inputs, ranks, form = self._inputs, len(self._inputs), FLOATS[self._dtype]
+        share, scale = rounding_share(self._dtype, op, ranks), 1 / ranks if op == "avg" else 1
+        underflow, norms = 2 * ranks * form.tiny * (1 + share), np.sqrt(inputs["squares"]).sum(0)
+        # What overflows on the way may come out as infinity, NaN or the largest number.
+        self._is_finite = (self._peak * (1 + share) < form.largest) & np.isfinite(norms)
+        self._peak = self._peak * scale * (1 + share) + underflow
+        if op in ("min", "max"):
+            return
+        self._must_be_nan = np.isnan(norms)
+        if rounding_bound(self._dtype, op, ranks) >= 1:
+            self.gap = f"a sum of {self._dtype} over {ranks} ranks may round by more than its own size"
+            return
+        self._is_summed = self._is_finite
+        self.gap = None if self._is_finite.all() else "NaN, infinity or an overflow left their sums open"
+        root = np.sqrt(np.minimum(BLOCK, elements - BLOCK * np.arange(len(norms))))
+        own_error = root**3 * 2.0**-51 * norms  # of the digests' sums in float64
+        # In a short block, the errors cannot add up to more than `root` times their norm.
+        self._allowed = np.minimum(root, _DEVIATIONS) * (share * scale * norms + root * underflow) + own_error
+        self._total = scale * inputs["total"].sum(0)
+
+    def has_overflowed(self, result: Rows) -> bool:
+        if self._dtype not in FLOATS or self._is_finite.all():
+            return False
+        return bool((_is_nonfinite(result) & ~self._is_finite & ~_is_nonfinite(self._inputs).any(0)).any())
+
+    def fault_in(self, result: Rows) -> tuple[WrongKind, list[int]] | None:
+        if self._dtype in FLOATS:
+            if (appeared := self._is_finite & _is_nonfinite(result)).any():
+                return "nan", np.flatnonzero(appeared).tolist()
+            wrong = (self._is_finite & (result["peak"] > self._peak)) | (
+                self._must_be_nan & ~np.isnan(result["squares"])
+            )
+            if self.is_checked:
+                wrong |= self._is_summed & (np.abs(result["total"] - self._total) > self._allowed)
+        elif self.is_checked:
+            bits = INTEGER_BITS[self._dtype]
+            excess = result["total"].view(np.int64) - self._inputs["total"].view(np.int64).sum(0)
+            # Only where elements may have wrapped around are the higher bits of the digest free.
+            wrong = np.where(self._peak < 2.0 ** (bits - 1), excess, excess << 64 - bits) != 0
+            wrong |= result["peak"] > self._peak * (1 + 1e-9)
+        else:
+            return None
+        return ("wrong-sum", np.flatnonzero(wrong).tolist()) if wrong.any() else None
+
+
+def _reduced(total: _Sum, results: dict[int, Rows]) -> Iterator[Difference]:
+    """`results` should all be the same."""
+    alike: dict[bytes, list[int]] = {}
+    for rank, rows in results.items():
+        alike.setdefault(rows["bits"].tobytes(), []).append(rank)
+    parties = sorted(alike.values(), key=len, reverse=True)
+    faults = [total.fault_in(results[ranks[0]]) for ranks in parties]
+    right = [ranks for ranks, fault in zip(parties, faults, strict=True) if not fault]
+    yield from (Difference(fault[0], ranks, fault[1]) for ranks, fault in zip(parties, faults, strict=True) if fault)
+    if len(right) > 1:
+        blocks = sorted({block for ranks in right[1:] for block in _unlike(results[right[0][0]], results[ranks[0]])})
+        odd = right[len(right[0]) > len(right[1]) :]  # in a tie, nothing says who is wrong
+        yield Difference("ranks-differ", sorted(rank for ranks in odd for rank in ranks), blocks)
+
+
+def catches_control(dtype: str, payload: bytes) -> bool:
+    """The host's digest of `control_memory`'s first slot, and then the device's of both."""
+    truth, intact, damaged = np.frombuffer(payload, ROW).reshape(3, -1)
+    slot = (CONTROL_ELEMENTS,)
+
+    def wrong_blocks(result: Rows, op: str | None) -> list[int]:
+        nothing = [np.zeros_like(truth)] if op else []
+        signatures = [Signature("reduce" if op else "broadcast", dtype, op, 0, slot, slot, "")] * 2
+        found = compare(signatures, [Digests([truth], [], []), Digests(nothing, [result], [])])
+        return [block for difference in found.differences for block in difference.blocks]
+
+    ops = [None, "sum"] if dtype in FLOATS or dtype in INTEGER_BITS else [None]
+    caught = wrong_blocks(damaged, None) == [0, 1] and all(1 in wrong_blocks(damaged, op) for op in ops)
+    return caught and not any(wrong_blocks(intact, op) for op in ops)

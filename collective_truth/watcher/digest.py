@@ -1,0 +1,107 @@
+"""What a digest is, and how the host takes one. Each block of a slot has a row of four 64-bit words.
+
+bits     the sum, modulo 2**64, of each element's bits times an odd weight. Any one changed element changes it.
+total    of floats, their sum under random signs. Of other types the weighted sum, which adds up across ranks.
+squares  of floats, the sum of their squares. It is NaN exactly if one of them is.
+peak     the largest magnitude.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from hashlib import shake_256
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROWS, COLUMNS = 64, 1024
+BLOCK = ROWS * COLUMNS
+"""Elements."""
+ROW = np.dtype([("bits", "<i8"), ("total", "<f8"), ("squares", "<f8"), ("peak", "<f8")])
+Rows = NDArray[Any]
+
+
+class Float(NamedTuple):
+    precision: int
+    largest: float
+    tiny: float
+    """What one operation may lose to underflow."""
+
+
+# Devices may flush the denormals of the wider types. Of a float64, it is the square that underflows first.
+FLOATS = {
+    "float16": Float(11, 65504.0, 2.0**-24),
+    "bfloat16": Float(8, 3.38e38, 2.0**-126),
+    "float32": Float(24, 3.4e38, 2.0**-126),
+    "float64": Float(53, 1e150, 1e-150),
+}
+INTEGER_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (8, 16, 32, 64)}
+"""Any type that is in neither table is digested as an integer of its size, and its sums are not checked."""
+
+
+class Element(NamedTuple):
+    dtype: str
+    size: int
+
+
+def blocks_in(elements: int) -> int:
+    return -(-elements // BLOCK)
+
+
+class Weights:
+    """The same on every rank of a job, and unknown to the job, so that its data cannot depend on them."""
+
+    def __init__(self, seed: bytes) -> None:
+        words = np.frombuffer(shake_256(seed).digest(8 * (ROWS + 2 * COLUMNS)), np.int64)
+        self.of_rows, self.of_columns = words[:ROWS] & 0xFFFFFFFF | 1, words[ROWS:-COLUMNS] | 1
+        self.sign_bits = words[-COLUMNS:]
+        """A word for each column, with a bit for each row."""
+        self._weights = np.outer(self.of_rows, self.of_columns).ravel()
+        self._signs = 1.0 - 2.0 * (self.sign_bits >> np.arange(ROWS)[:, None] & 1).ravel()
+
+    def digest(self, address: int, element: Element, slots: Sequence[int]) -> bytes:
+        """Of host memory in which the slots lie one after another."""
+        if not (elements := sum(slots)):
+            return b""
+        memory: Any = (ctypes.c_char * (1 << 48)).from_address(address)  # a type for each size would never be freed
+        words = np.frombuffer(memory, f"{'u' if element.dtype in FLOATS else 'i'}{element.size}", elements)
+        rows, start = [], 0
+        with np.errstate(all="ignore"):
+            for end in slots:
+                slot, start = words[start : start + end], start + end
+                rows += [self._row(slot[at : at + BLOCK], element) for at in range(0, end, BLOCK)]
+        return np.array(rows, ROW).tobytes()
+
+    def _row(self, words: Rows, element: Element) -> tuple[Any, ...]:
+        # einsum, unlike dot, wakes no threads of BLAS's.
+        wide, weights = words.astype(np.int64, copy=False), self._weights[: len(words)]
+        # Changes to the top bits of two 64-bit words would cancel, so those are copied further down.
+        bits = np.einsum("i,i", wide ^ wide >> 32 & 0xFFFFFFFF if element.size == 8 else wide, weights)
+        if element.dtype not in FLOATS:
+            total = np.einsum("i,i", wide, weights) if element.size == 8 else bits
+            return bits, total.view(np.float64), 0.0, max(float(words.max()), -float(words.min()))
+        if element.dtype == "bfloat16":
+            values = (words.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+        else:
+            values = words.view(element.dtype).astype(np.float64, copy=False)
+        total, squares = np.einsum("i,i", values, self._signs[: len(words)]), np.einsum("i,i", values, values)
+        return bits, total, squares, max(values.max(), -values.min())
+
+
+CONTROL_ELEMENTS = BLOCK + 1008
+"""A whole block and a part of one."""
+
+
+def control_memory(element: Element) -> Rows:
+    """Two slots of our own. The second has a lowest bit flipped in block 0, and a high one in block 1."""
+    random = np.random.default_rng()
+    if element.dtype in FLOATS:
+        values = random.uniform(0.25, 0.9, CONTROL_ELEMENTS) * random.choice((-1, 1), CONTROL_ELEMENTS)
+        is_truncated = element.dtype == "bfloat16"
+        words = values.astype(np.float32).view(np.int16)[1::2] if is_truncated else values.astype(element.dtype)
+    else:
+        words = np.frombuffer(random.bytes(CONTROL_ELEMENTS * element.size), f"i{element.size}")
+    memory = np.stack([words, words]).view(f"i{element.size}")
+    memory[1, random.integers(BLOCK)] ^= 1
+    memory[1, random.integers(BLOCK, CONTROL_ELEMENTS)] ^= 1 << 8 * element.size - 2
+    return memory

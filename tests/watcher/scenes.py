@@ -1,0 +1,146 @@
+"""Small jobs, each with one point. Usage: scenes.py NAME+NAME RANKS, which forks them unless RANK is set."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def wait_for(file):
+    while not Path(file).exists():
+        time.sleep(0.02)
+
+
+def gather(rank, world):
+    for _ in range(3):
+        dist.all_gather([torch.empty(2000) for _ in range(world)], torch.randn(2000))
+
+
+def sums(rank, world):
+    for _ in range(3):
+        dist.all_reduce(torch.randn(4096))
+
+
+def messages(rank, world):
+    for _ in range(3):
+        (dist.recv if rank else dist.send)(torch.randn(2000), 1 - rank, tag=7)
+
+
+def nan(rank, world):
+    dist.all_reduce(torch.ones(10))
+    dist.all_reduce(torch.full([10], float("nan") if rank == 1 else 1.0))
+
+
+def ones(rank, world):
+    dist.all_reduce(torch.full([4096], 1.5))  # one bit from a NaN
+
+
+def unlike_ops(rank, world):
+    dist.all_reduce(torch.ones(8))
+    dist.all_reduce(torch.randn(8), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
+    dist.all_reduce(torch.ones(8))
+
+
+def unlike_sizes(rank, world):
+    dist.all_reduce(torch.ones(4000 * (rank + 1)))
+
+
+def unusual(rank, world):
+    """What a careless watcher would take for corruption, or hang on."""
+    for _ in range(10):
+        dist.all_reduce(torch.ones(1000))
+    forgotten = torch.ones(8)
+    work = dist.all_reduce(forgotten, async_op=True)  # the job never waits on it
+    dist.barrier()
+    forgotten.add_(rank)
+    try:
+        dist.all_gather([torch.empty(3)], torch.ones(3))
+    except (RuntimeError, ValueError) as error:
+        print("refused:", type(error).__name__)
+    dist.all_reduce(torch.ones(3, 3).to_sparse())
+    dist.all_reduce(torch.ones(0))
+    dist.all_reduce(torch.randn(5, dtype=torch.complex64))
+    dist.broadcast(torch.rand(5) > 0.5, 0)
+    dist.all_reduce(torch.ones(4), group=[dist.new_group([each]) for each in range(world)][rank])
+    dist.all_gather_object([None] * world, {"rank": rank})
+    with torch.inference_mode():
+        dist.all_reduce(torch.ones(4))
+    with dist.distributed_c10d._coalescing_manager():
+        dist.all_reduce(torch.ones(3))
+        dist.all_reduce(torch.ones(5))
+    polled = torch.randn(8)
+    work = dist.all_reduce(polled, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    polled.zero_()
+    work.wait()
+    dist.recv(torch.ones(2)) if rank else dist.send(torch.ones(2), 1)
+    # Rank 1 joins this sum only after a message that rank 0 sends once it is under way.
+    if rank:
+        dist.recv(torch.ones(2), 0, tag=1)
+    work = dist.all_reduce(torch.ones(4), async_op=True)
+    if not rank:
+        dist.send(torch.ones(2), 1, tag=1)
+    work.wait()
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+def touched(rank, world):
+    work = dist.all_reduce(early := torch.ones(8), async_op=True)
+    dist.barrier()
+    time.sleep(0.5)
+    early.add_(rank)
+    work.wait()
+
+
+def many(rank, world):
+    for _ in range(400):
+        dist.all_reduce(torch.ones(4))
+
+
+def dies(rank, world):
+    gather(rank, world)
+    dist.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def pauses(rank, world):
+    gather(rank, world)
+    Path("paused").touch()
+    wait_for("go")
+    for _ in range(50):
+        time.sleep(0.01)
+        gather(rank, world)
+    Path("finished").touch()
+
+
+def main(rank, world):
+    os.environ["RANK"] = str(rank)
+    if "INSIDE" in os.environ:
+        import collective_truth
+
+        collective_truth.watch(os.environ["INSIDE"])
+    for name in sys.argv[1].split("+"):
+        store = {} if "MASTER_PORT" in os.environ else {"init_method": Path(f"store-{name}").absolute().as_uri()}
+        dist.init_process_group("gloo", rank=rank, world_size=world, **store)
+        globals()[name](rank, world)
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if "RANK" not in os.environ:
+    world = int(sys.argv[2])
+    ranks = [multiprocessing.get_context("fork").Process(target=main, args=(rank, world)) for rank in range(world)]
+    for each in ranks:
+        each.start()
+    for each in ranks:
+        each.join()
+    sys.exit(7 * any(each.exitcode for each in ranks))
+main(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))

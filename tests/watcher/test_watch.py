@@ -1,0 +1,250 @@
+"""`watch` on real jobs, with faults planted on the wire."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import COMMAND, TORCHRUN, command, wait_until
+
+import collective_truth
+from collective_truth.report.formats import BRIEF, FORMATS
+
+HERE = Path(__file__).parent
+HOST = socket.gethostname()
+JOBS = ["ddp", "ddp_bf16", "ddp_overflow", "fsdp", "tensor_parallel", "compiled", "pipeline", "plain"]
+if torch.__version__ < "2.6":
+    JOBS.remove("fsdp")  # it needs a GPU there
+
+
+@pytest.fixture(scope="session")
+def flip(tmp_path_factory):
+    """The environment in which one rank's nth sizeable receive has a bit flipped: a high one, or a low one."""
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    library = tmp_path_factory.mktemp("flip") / "flip.so"
+    subprocess.run(["cc", "-shared", "-fPIC", HERE / "wire_flip.c", "-o", library, "-ldl"], check=True)
+    return lambda rank, nth, high=False: {"LD_PRELOAD": str(library), "FLIP": f"{rank} {nth} {3 * high}"}
+
+
+def scene(name, ranks=2):
+    return [sys.executable, str(HERE / "scenes.py"), name, *([str(ranks)] if ranks else [])]
+
+
+def job(ranks, steps, *names):
+    return [*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", HERE / "job.py", "cpu", steps, *names]
+
+
+def watch(folder, words, *options, env=None, timeout=300):
+    ran = command("watch", "--out=run", *options, "--", *words, cwd=folder, env=env, timeout=timeout)
+    return ran, collective_truth.load(folder / "run")
+
+
+def start(folder, words, *options, env=None):
+    words = [*COMMAND, "watch", "--out=run", *options, "--", *words]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
+    return subprocess.Popen(words, cwd=folder, env={**os.environ, **(env or {})}, **pipes)
+
+
+def test_healthy_jobs_are_clean_and_have_the_same_losses(tmp_path):
+    ran, result = watch(tmp_path, job(3, 9, *JOBS), "--twice=3")
+    assert (ran.code, result.doubts) == (0, []), ran.err
+    assert ran.out == command(*job(3, 9, *JOBS), prefix=[]).out and len(ran.out.splitlines()) == len(JOBS)
+    seen = result.to_json()["watch"]
+    assert seen["checked"] == seen["calls"] > 250 and seen["twice"] > 20 and seen["job_exit_code"] == 0
+    collectives = "all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather scatter send_recv"
+    assert {sort.split()[0] for sort in seen["covered"]} >= set(collectives.split())
+    assert "the infinity went in" in seen["nonfinite"][0] and seen["rounding_bounds"]["float32"] < 1e-5
+    assert (tmp_path / "run/run.jsonl").stat().st_size < 40_000
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_no_false_alarm_in_many_calls(tmp_path, ranks):
+    ran, result = watch(tmp_path, job(ranks, 1200, *JOBS), timeout=3600)
+    assert ran.code == 0 and result.calls > 34_000, ran.err
+
+
+@pytest.mark.parametrize("name", [name for name in ("ddp", "fsdp") if name in JOBS])
+def test_a_bit_on_the_wire_is_caught_and_placed(tmp_path, flip, name):
+    ran, result = watch(tmp_path, job(2, 8, name), env=flip(1, 10, high=True))
+    assert ran.code == 1 and "flipped a bit" in ran.err
+    first = result.findings[0]
+    assert "called from job.py:" in first.summary and "on the default group" in first.summary
+    assert any(finding.rank == 1 for finding in result.findings) and first.summary.endswith("in block 0")
+    assert ran.err.index("collective-truth: CORRUPT") < ran.err.index("CORRUPT: wrong data in 1 of")
+
+
+@pytest.fixture(scope="module")
+def corrupt(tmp_path_factory, flip):
+    folder = tmp_path_factory.mktemp("corrupt")
+    ran, result = watch(folder, [*scene("gather", 3), "--hf-token", "hunter2hunter2"], env=flip(2, 8))
+    assert ran.code == 1
+    return result
+
+
+def test_a_lowest_bit_in_moved_data_names_the_link(corrupt):
+    (finding,) = corrupt.findings
+    assert finding.summary == (
+        "all_gather number 2 on the default group, 2,000 float32, called from scenes.py:21: "
+        f"rank 2 on {HOST} holds different bits from those that rank {finding.sources[0]} sent, in block 0"
+    )
+    assert [suspect.receiver for suspect in corrupt.suspects.named] == [2] and corrupt.suspects.hosts == [HOST]
+
+
+def test_its_folder_is_an_ordinary_one(corrupt, tmp_path, clean_run):
+    for name, render in FORMATS.items():
+        text = render([corrupt])
+        assert "scenes.py:21" in text and "hunter2" not in text and "cold start" not in text.lower(), name
+    assert len(FORMATS[BRIEF]([corrupt]).splitlines()) < 24
+    assert command("bundle", corrupt.path, "--out", tmp_path / "b.zip").code == 0
+    with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
+        assert f'"{HOST}"'.encode() not in bundle.read("run.jsonl")
+    assert collective_truth.load(tmp_path / "b.zip").verdict == "corrupt"
+    assert command("diff", corrupt.path, clean_run, "--format=json").json["outcomes_differ"]
+    for words in (["shrink"], ["replay"], ["baseline"], ["run", "--resume", "--out"]):
+        ran = command(*words, corrupt.path, cwd=tmp_path)
+        assert ran.code == 2 and "watched job" in ran.err
+
+
+def test_a_changed_folder_is_not_clean(corrupt, copy_of):
+    journal = copy_of(corrupt.path) / "run.jsonl"
+    world, *rest = journal.read_text().splitlines()
+    journal.write_text("\n".join([json.dumps({**json.loads(world), "findings": [], "wrong": 0}), *rest]))
+    assert collective_truth.load(journal.parent).verdict == "inconclusive"
+
+
+def test_a_message(tmp_path, flip):
+    _, result = watch(tmp_path, scene("messages"), env=flip(1, 3))
+    assert result.findings[0].summary.startswith("message number 3 from rank 0 to rank 1 on the default group")
+
+
+def test_an_error_within_rounding_needs_the_call_made_twice(tmp_path, flip):
+    for folder, options, kinds in (("once", [], set()), ("twice", ["--twice=1"], {"unrepeatable"})):
+        (tmp_path / folder).mkdir()
+        ran, result = watch(tmp_path / folder, scene("sums"), *options, env=flip(1, 1))
+        assert "flipped a bit" in ran.err and {finding.kind for finding in result.findings} == kinds
+
+
+def test_a_nan_that_went_in_is_the_jobs_and_one_that_appeared_is_not(tmp_path, flip):
+    ran, result = watch(tmp_path, scene("nan+ones"), env=flip(1, 1, high=True))
+    assert [trial.outcome for trial in result.trials] == ["pass", "wrong"]
+    assert f"the NaN went in on rank 1 on {HOST}" in result.to_json()["watch"]["nonfinite"][0]
+    assert ran.code == 1 and "NaN or infinity appeared inside the call" in result.findings[0].summary
+
+
+@pytest.mark.parametrize(("name", "about"), [("unlike_ops", "op of call number 2"), ("unlike_sizes", "size")])
+def test_ranks_that_disagree(tmp_path, name, about):
+    ran, result = watch(tmp_path, scene(name))
+    assert ran.code == 3 and result.doubts[0].startswith(f"the ranks disagree on the {about}")
+
+
+def test_unusual_calls_are_no_false_alarm_and_those_unseen_are_named(tmp_path):
+    ran, result = watch(tmp_path, scene("unusual"), "--twice=2")
+    assert (ran.code, ran.out.count("refused:")) == (0, 2), ran.err
+    reasons = " ".join(result.to_json()["not_tested"])
+    assert all(words in reasons for words in ("sparse", "did not wait", "raised an error", "from any rank", "directly"))
+
+
+def test_a_job_that_writes_before_it_waits_is_not_blamed_on_the_library(tmp_path):
+    ran, result = watch(tmp_path, scene("touched"))
+    assert ran.code == 3 and "before it waited" in result.doubts[0]
+
+
+def test_every(tmp_path):
+    ran, result = watch(tmp_path, scene("many"), "--every=10")
+    assert ran.code == 0 and 35 < result.calls < 45 and "of 400 that were made" in ran.err
+
+
+def test_a_job_that_dies_keeps_its_finding_and_its_code(tmp_path, flip):
+    ran, result = watch(tmp_path, scene("dies"), env=flip(1, 3))
+    assert (ran.code, result.job_code) == (1, 7)
+    assert result.doubts == [
+        "the job failed: it exited with 7",
+        "ranks 0, 1 died or lost touch, so the last calls may be unseen",
+    ]
+
+
+def test_no_call_is_inconclusive_and_the_job_keeps_its_own_startup(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('its own')")
+    ran, result = watch(tmp_path, [sys.executable, "-c", "print('out')"], env={"PYTHONPATH": str(tmp_path)})
+    assert (ran.code, ran.out) == (3, "its own\nits own\nout\n") and "no call was watched" in result.doubts[0]
+
+
+@pytest.mark.parametrize("words", [["--every=0", "true"], ["--twice=0", "true"], ["--", "no-such-program"], []])
+def test_bad_usage(tmp_path, words):
+    assert command("watch", *words, cwd=tmp_path).code == 2 and not any(tmp_path.iterdir())
+
+
+def test_signals_reach_the_job(tmp_path):
+    watcher = start(tmp_path, ["sh", "-c", "trap 'echo usr1; touch got' USR1; touch up; while :; do sleep 0.05; done"])
+    wait_until((tmp_path / "up").exists)
+    watcher.send_signal(signal.SIGUSR1)
+    wait_until((tmp_path / "got").exists)
+    watcher.terminate()
+    out, err = watcher.communicate(timeout=60)
+    assert (watcher.returncode, out) == (3, "usr1\n") and "ended by SIGTERM" in err
+
+
+def test_the_job_outlives_the_watcher_and_a_finding_is_on_disk_while_it_runs(tmp_path, flip):
+    watcher = start(tmp_path, scene("pauses"), env=flip(1, 1))
+    wait_until(lambda: (tmp_path / "run/run.jsonl").exists() and collective_truth.load(tmp_path / "run").findings)
+    watcher.kill()
+    (tmp_path / "go").touch()
+    assert "The job goes on" in watcher.communicate(timeout=90)[1] and (tmp_path / "finished").exists()
+
+
+def test_a_folder_that_cannot_be_written_does_not_stop_the_job(tmp_path):
+    (tmp_path / "go").touch()
+    limited = ["sh", "-c", 'ulimit -S -f 0; exec "$@"', "-", *COMMAND]
+    unlimited = ["sh", "-c", 'ulimit -S -f unlimited; exec "$@"', "-", *scene("pauses")]
+    ran = command("watch", "--", *unlimited, prefix=limited, cwd=tmp_path)
+    assert ran.code == 3 and "could not be written" in ran.err and (tmp_path / "finished").exists()
+
+
+def node_of(rank, port):
+    return {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.mark.parametrize("disks", [("a", "b"), ("a", "a")], ids=["own disks", "a shared disk"])
+def test_each_node_may_have_its_own_watch_command(tmp_path, flip, port, disks):
+    for disk in set(disks):
+        (tmp_path / disk).mkdir()
+    nodes = [start(tmp_path / d, scene("gather", None), env=node_of(r, port) | flip(1, 2)) for r, d in enumerate(disks)]
+    said = [node.communicate(timeout=120)[1] for node in nodes]
+    assert [node.returncode for node in nodes] == [1, 1], said
+    assert collective_truth.load(*{tmp_path / disk / "run" for disk in disks}).doubts == []
+
+
+def test_a_rank_that_is_not_watched_is_missing(tmp_path, port):
+    other = subprocess.Popen(scene("gather", None), env={**os.environ, **node_of(1, port)})
+    ran, result = watch(tmp_path, scene("gather", None), env=node_of(0, port))
+    assert (other.wait(60), ran.code, result.doubts[0]) == (0, 3, "rank 1 never reached the watcher")
+
+
+def test_from_inside(tmp_path, flip):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/taken").touch()
+    ran = command(*scene("sums+gather"), prefix=[], cwd=tmp_path, env={"INSIDE": "run", **flip(1, 18)})
+    result = collective_truth.load(tmp_path / "run.2")
+    assert ran.code == 0 and "CORRUPT: wrong data in 1 of 6 watched calls" in ran.err
+    assert ([trial.outcome for trial in result.trials], result.doubts) == (["pass", "wrong"], [])
+
+
+def test_stress_like_a_watched_job(corrupt, tmp_path):
+    result = collective_truth.stress(like=corrupt.path, calls=600, backend="gloo", out=tmp_path / "like")
+    assert (result.verdict, result.plan.nproc, result.plan.cases) == ("clean", 3, ("all_gather.list/float32/n=2000",))
+    assert result.stress.calls >= 600
