@@ -22,7 +22,7 @@ from collective_truth.plan.request import Request
 from collective_truth.records.run import to_line
 from collective_truth.report.document import Document, Table, as_text
 
-PARTS = ("sweep", "commands", "small", "buffers", "stress", "findings", "suites", "c")
+PARTS = ("sweep", "commands", "small", "buffers", "stress", "findings", "suites", "c", "watch")
 
 
 def _measure(
@@ -40,6 +40,8 @@ def _measure(
         yield from commands.stress(backend)
     if "c" in parts:
         yield from commands.through_c(backend, library)
+    if "watch" in parts:
+        yield from commands.watch(backend, scratch)
     if "findings" in parts:
         yield from commands.bad_news(scratch)
     if "suites" in parts:

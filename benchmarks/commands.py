@@ -71,6 +71,15 @@ def through_c(backend: str, library: Path | None) -> Measured:
             yield f"c.{nproc}.{name}", samples
 
 
+def watch(backend: str, scratch: Path) -> Measured:
+    row = BACKENDS[backend]
+    job = [*torchrun_command(2), str(Path(__file__).with_name("job.py")), row.torch_backend, str(row.device)]
+    words = [*_COMMAND, "watch", f"--out={scratch / 'watched'}", "--", *job]
+    done = subprocess.run(words, env=base_environment() | dict(row.loopback), stdout=subprocess.PIPE, check=True)
+    for name, samples in json.loads(done.stdout.splitlines()[-1]).items():
+        yield f"watch.{backend}.{name}", samples
+
+
 def suites(scratch: Path) -> Measured:
     for nproc in (2, 8):
         common = ["--backend=gloo", f"--nproc={nproc}", "--out"]

@@ -25,7 +25,6 @@ def judge_watch(evidence: Evidence) -> Result:
     if worlds:
         number, world = max(enumerate(worlds), key=lambda each: (len(each[1].findings), each[1].calls))
         result.nodes = world.nodes
-        result.shared_device = any(len(set(node.devices)) < len(node.devices) for node in world.nodes)
         result.suspects = suspects_among(range(world.ranks), trials[number].findings, [], world.nodes)
     result.doubts += [disagreement_sentence(each) for world in worlds for each in world.disagreements]
     result.doubts += [f"the job failed: {ending_words(result.job_code)}"] if result.job_code else []

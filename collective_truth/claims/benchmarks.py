@@ -72,7 +72,7 @@ def benchmark_hardware(folder: Path) -> str:
 
 def read_benchmark(folder: Path) -> list[Row]:
     samples = {record.name: record.samples for record in _read(folder) if isinstance(record, Timing)}
-    return [row for rows in (_sweeps, _stress, _through_c, _host, _device, _commands) for row in rows(samples)]
+    return [row for rows in (_sweeps, _stress, _through_c, _watch, _host, _device, _commands) for row in rows(samples)]
 
 
 def _under(samples: Samples, prefix: str) -> dict[str, float]:
@@ -122,6 +122,24 @@ def _through_c(samples: Samples) -> Iterator[Row]:
             if is_headline:
                 versus = f"against nccl-tests' {_NCCL_TESTS_RATE} calls/s"
                 yield Row(f"{name}.versus", versus, rate / _NCCL_TESTS_RATE, "x", 35, at_most=False)
+
+
+def _watch(samples: Samples) -> Iterator[Row]:
+    for backend in ("gloo", "nccl", "rccl"):
+        if not (seen := _under(samples, f"{(name := f'watch.{backend}')}.")):
+            continue
+        for kind, words in (("ddp", "DDP"), ("fsdp", "FSDP2")):
+            rounds = zip(samples[f"{name}.{kind}.watched"], samples[f"{name}.{kind}.plain"], strict=True)
+            added = 100 * median(watched / plain - 1 for watched, plain in rounds)
+            yield Row(f"{name}.{kind}.step", f"a transformer's step under {words}", 1e3 * seen[f"{kind}.plain"], "ms")
+            yield Row(f"{name}.{kind}", "added by watching every call", added, "%", 10 if backend == "gloo" else 3)
+        added = seen["small.watched.host"] - seen["small.plain.host"]
+        yield Row(f"{name}.small.plain", "an all_reduce of 1 KiB", 1e6 * seen["small.plain"], "us")
+        yield Row(f"{name}.small", "CPU time that watching adds to the caller's", 1e6 * added, "us")
+        for dtype in ("float32", "bfloat16"):
+            share, target = 100 * seen["digest.copy"] / 2 / seen[f"digest.{dtype}"], None if backend == "gloo" else 85
+            yield Row(f"{name}.{dtype}.rate", f"a digest of {dtype}", 2**28 / seen[f"digest.{dtype}"] / 1e9, "GB/s")
+            yield Row(f"{name}.{dtype}", "against the memory's bandwidth", share, "%", target, at_most=False)
 
 
 def _host(samples: Samples) -> Iterator[Row]:

@@ -60,7 +60,7 @@ def _gaps(result: Result) -> Iterator[str]:
 def _coverage(result: Result) -> Iterator[str]:
     if bounds := ", ".join(f"{bound:.2g} ({dtype})" for dtype, bound in _bounds(result).items()):
         yield f"Float sums were held to a rounding bound, as a share of the inputs' norm in each block: {bounds}."
-    if twice := _total(result, "twice"):
+    if twice := _total(result, "made_twice"):
         yield f"{words.count(twice, 'sum')} were made twice, and compared bit for bit."
     if caught := [rank for world in result.watched for rank in world.caught]:
         yield f"Bits flipped on purpose, in memory of our own, were caught on {words.ranks(caught)}."
@@ -102,7 +102,7 @@ def unseen(result: Result) -> list[str]:
 
 
 def watch_json(result: Result) -> dict[str, Any]:
-    totals = ("calls", "checked", "not_sampled", "twice", "wrong", "captured", "nonfinite_calls")
+    totals = ("calls", "checked", "not_sampled", "made_twice", "wrong", "captured", "nonfinite_calls")
     worlds = [{**to_builtins(world), "traffic": None} for world in result.watched]
     return {
         **to_builtins(result.header.watch),

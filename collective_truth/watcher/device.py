@@ -28,7 +28,8 @@ class DeviceDigests:
         self._next = RING_ROWS  # no ticket is 0, which an unwritten row would match
         self._lock = threading.Lock()
 
-    def digest(self, address: int, element: Element, slots: Sequence[int]) -> "Promised":
+    def digest(self, address: int, element: Element, slots: Sequence[int], is_summed: bool = True) -> "Promised":
+        """Here the sums cost nothing, and are always taken."""
         count = sum(map(blocks_in, slots))
         with self._lock:
             first = ticket = self._next

@@ -59,8 +59,8 @@ class Weights:
         self._weights = np.outer(self.of_rows, self.of_columns).ravel()
         self._signs = 1.0 - 2.0 * (self.sign_bits >> np.arange(ROWS)[:, None] & 1).ravel()
 
-    def digest(self, address: int, element: Element, slots: Sequence[int]) -> bytes:
-        """Of host memory in which the slots lie one after another."""
+    def digest(self, address: int, element: Element, slots: Sequence[int], is_summed: bool = True) -> bytes:
+        """Of host memory in which the slots lie one after another. Of floats that are only moved, no sum is needed."""
         if not (elements := sum(slots)):
             return b""
         memory: Any = (ctypes.c_char * (1 << 48)).from_address(address)  # a type for each size would never be freed
@@ -69,11 +69,10 @@ class Weights:
         with np.errstate(all="ignore"):
             for end in slots:
                 slot, start = words[start : start + end], start + end
-                rows += [self._row(slot[at : at + BLOCK], element) for at in range(0, end, BLOCK)]
+                rows += [self._row(slot[at : at + BLOCK], element, is_summed) for at in range(0, end, BLOCK)]
         return np.array(rows, ROW).tobytes()
 
-    def _row(self, words: Rows, element: Element) -> tuple[Any, ...]:
-        # einsum, unlike dot, wakes no threads of BLAS's.
+    def _row(self, words: Rows, element: Element, is_summed: bool) -> tuple[Any, ...]:
         wide, weights = words.astype(np.int64, copy=False), self._weights[: len(words)]
         # Changes to the top bits of two 64-bit words would cancel, so those are copied further down.
         bits = np.einsum("i,i", wide ^ wide >> 32 & 0xFFFFFFFF if element.size == 8 else wide, weights)
@@ -81,11 +80,22 @@ class Weights:
             total = np.einsum("i,i", wide, weights) if element.size == 8 else bits
             return bits, total.view(np.float64), 0.0, max(float(words.max()), -float(words.min()))
         if element.dtype == "bfloat16":
-            values = (words.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+            values = (words.astype(np.uint32) << 16).view(np.float32)
         else:
-            values = words.view(element.dtype).astype(np.float64, copy=False)
-        total, squares = np.einsum("i,i", values, self._signs[: len(words)]), np.einsum("i,i", values, values)
-        return bits, total, squares, max(values.max(), -values.min())
+            values = words.view(element.dtype).astype(np.float32 if element.size < 8 else np.float64, copy=False)
+        peak = max(values.max(), -values.min())
+        if not is_summed:
+            return bits, 0.0, peak, peak
+        values = values.astype(np.float64, copy=False)
+        return bits, _dot(values, self._signs[: len(words)]), _dot(values, values), peak
+
+
+def _dot(these: Rows, those: Rows) -> float:
+    """In pieces too short for BLAS to wake its threads, which would take cores from the job."""
+    pieces = 8 if len(these) == BLOCK else 1
+    if len(these) > pieces * BLOCK // 8:
+        return np.einsum("i,i", these, those)
+    return (these.reshape(pieces, 1, -1) @ those.reshape(pieces, -1, 1)).sum()
 
 
 CONTROL_ELEMENTS = BLOCK + 1008

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from types import FrameType
 from typing import Any
 
@@ -114,7 +114,8 @@ _thread = _ThreadState()
 _by_work: weakref.WeakKeyDictionary[Any, _Awaited] = weakref.WeakKeyDictionary()
 _by_storage: dict[int, list[Flight]] = {}
 """For the functional API, which waits on a tensor."""
-_libraries: list[Any] = []
+libraries: list[Any] = []
+"""torch keeps our kernels while these live."""
 _may_replace_futures = True
 
 
@@ -393,12 +394,11 @@ def is_receiving() -> bool:
     return any(flight.is_message for awaited in list(_by_work.values()) for flight in awaited.flights if flight.calls)
 
 
-def install() -> None:
-    """For good. With no recorder, calls pass straight through."""
-    if _libraries:
+def register_kernels() -> None:
+    if libraries:
         return
-    _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("c10d", "_c10d_functional"))
-    classic, functional = _libraries
+    libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("c10d", "_c10d_functional"))
+    classic, functional = libraries
     for name, operator in OPERATORS.items():
         if hasattr(torch.ops.c10d, name):
             classic.impl(name, _outside_the_compiler(_kernel(name, operator)), "BackendSelect", with_keyset=True)
@@ -406,6 +406,12 @@ def install() -> None:
         if packet := getattr(torch.ops._c10d_functional, name, None):
             kernel = _outside_the_compiler(partial(_functional_wait, packet.default))
             functional.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+@cache
+def install() -> None:
+    """For good. With no recorder, calls pass straight through."""
+    register_kernels()
     for name in ("wait", "is_completed", "synchronize", "block_current_stream"):
         _wrap(dist.Work, name, _told_by)
     _wrap(dist.Work, "get_future", _future_of)

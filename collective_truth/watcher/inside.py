@@ -96,6 +96,8 @@ def _leave(forked: bool = False) -> None:
             link.disown()
         else:
             link.close(raised=hasattr(sys, "last_value"))
+            # Gloo's threads need the GIL to drop a tensor that we have seen, and older releases hold it to end them.
+            time.sleep(0.1)
 
 
 def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | None]) -> None:

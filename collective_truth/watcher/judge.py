@@ -207,7 +207,7 @@ class Judge:
                     self._tell(self.record(), wrong)
         if found.is_empty and not found.differences:
             return found.gap
-        record.twice += any(own.again for own in digests)
+        record.made_twice += any(own.again for own in digests)
         if found.gap:
             _count(record.partly, found.gap)
         elif first.op and first.dtype in FLOATS:
@@ -234,7 +234,7 @@ class Judge:
         for rank, host in sorted(self._hosts.items()):
             node, facts = nodes.setdefault(host, Node(host, [], [], {"host.name": host})), {**self.facts.get(rank, {})}
             node.ranks.append(rank)
-            node.devices += [int(facts.pop("index"))] if "index" in facts else []
+            node.devices.append(int(facts.pop("index", 0)))
             node.fingerprint |= facts
         record.nodes = list(nodes.values())
         record.libraries = sorted({backend_for(facts["backend"]).title for facts in self.facts.values()})

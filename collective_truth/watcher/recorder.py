@@ -58,6 +58,7 @@ class Group:
 class Call:
     stream: int
     number: int
+    is_summed: bool
     sent: "list[bytes | Promised]"
     received: list[tuple[TensorWeakRef, tuple[int, ...]]]
     """Weak, since we may never learn that the call has ended."""
@@ -117,7 +118,7 @@ class Recorder:
     def announce(self, stream: Stream, signature: Signature) -> Call:
         stream.calls += 1
         self.link.send(Kind.ISSUED, _signature_bytes(signature), stream.id, stream.calls)
-        return Call(stream.id, stream.calls, [], [])
+        return Call(stream.id, stream.calls, signature.op is not None, [], [])
 
     def pass_over(self, call: Call, reason: str) -> None:
         self.link.send(Kind.UNSEEN, reason.encode(), call.stream, call.number)
@@ -131,7 +132,7 @@ class Recorder:
                 raise Unseen(obstacle)
             for tensor, _ in (*part.sent[:1], *part.received[:1]):
                 self._prepare(tensor.device, element_of(tensor.dtype))
-            call.sent = [self._digest(*slots) for slots in part.sent]
+            call.sent = [self._digest(*slots, call.is_summed) for slots in part.sent]
             call.received = [(TensorWeakRef(tensor), slots) for tensor, slots in part.received]
             return True
         except Exception as error:
@@ -146,7 +147,7 @@ class Recorder:
                 raise Unseen("the job freed the output before it waited")
             if outputs and is_capturing(outputs[0][0].device):
                 raise Unseen("the job waited for them while it captured a graph")
-            received = [self._digest(*slots) for slots in (*outputs, *call.again)]
+            received = [self._digest(*slots, call.is_summed) for slots in (*outputs, *call.again)]
             for tensor, _ in call.again:
                 if tensor.is_cuda:
                     tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -160,12 +161,12 @@ class Recorder:
             self.fail(f"a digest failed: {type(error).__name__}: {error}")
         self.pass_over(call, str(error) if isinstance(error, Unseen) else "their digest failed")
 
-    def _digest(self, tensor: torch.Tensor, slots: Sequence[int]) -> "bytes | Promised":
+    def _digest(self, tensor: torch.Tensor, slots: Sequence[int], is_summed: bool) -> "bytes | Promised":
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             with torch._C._DisableTorchDispatch():
                 tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
         taker = self._weights if tensor.is_cpu else self._devices[tensor.device]
-        return taker.digest(tensor.data_ptr(), element_of(tensor.dtype), slots)
+        return taker.digest(tensor.data_ptr(), element_of(tensor.dtype), slots, is_summed)
 
     def _prepare(self, device: torch.device, element: Element) -> None:
         """A control goes before the first digest of each type, and now and then after."""

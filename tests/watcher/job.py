@@ -6,6 +6,7 @@ Rank 0 prints a checksum of every loss of each.
 import hashlib
 import os
 import sys
+import time
 import warnings
 
 import torch
@@ -168,4 +169,5 @@ for name in NAMES:
     if RANK == 0:
         print(name, hashlib.sha256(" ".join(losses).encode()).hexdigest()[:16], flush=True)
 dist.barrier()
+time.sleep(0.1)  # torch 2.4 deadlocks if a group is destroyed while its threads drop a tensor
 dist.destroy_process_group()

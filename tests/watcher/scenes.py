@@ -132,6 +132,7 @@ def main(rank, world):
         dist.init_process_group("gloo", rank=rank, world_size=world, **store)
         globals()[name](rank, world)
         dist.barrier()
+        time.sleep(0.1)  # torch 2.4 deadlocks if a group is destroyed while its threads drop a tensor
         dist.destroy_process_group()
 
 

@@ -58,7 +58,7 @@ def test_healthy_jobs_are_clean_and_have_the_same_losses(tmp_path):
     assert (ran.code, result.doubts) == (0, []), ran.err
     assert ran.out == command(*job(3, 9, *JOBS), prefix=[]).out and len(ran.out.splitlines()) == len(JOBS)
     seen = result.to_json()["watch"]
-    assert seen["checked"] == seen["calls"] > 250 and seen["twice"] > 20 and seen["job_exit_code"] == 0
+    assert seen["checked"] == seen["calls"] > 250 and seen["made_twice"] > 20 and seen["job_exit_code"] == 0
     collectives = "all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather scatter send_recv"
     assert {sort.split()[0] for sort in seen["covered"]} >= set(collectives.split())
     assert "the infinity went in" in seen["nonfinite"][0] and seen["rounding_bounds"]["float32"] < 1e-5
