@@ -1,5 +1,5 @@
 """`watch`: digests of a real job's own calls, and their comparison in another process.
 
-What runs inside the job (`startup`, `inside`, `hooks`, `operators`, `recorder`, `link`, `device`, `kernel`, `digest`
-and `wire`) needs only torch and NumPy, since the job's Python may not be ours.
+What runs inside the job, which is `startup` and all that `inside` imports, needs only torch and NumPy, since the job's
+Python may not be ours.
 """

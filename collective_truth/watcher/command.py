@@ -3,20 +3,39 @@
 import os
 import resource
 import signal
+import sys
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 from collective_truth.analysis.result import Result
 from collective_truth.errors import UsageError
+from collective_truth.machine.facts import fields, read
 from collective_truth.records.run import Watch
+from collective_truth.records.spans import from_mask
 from collective_truth.watcher.server import TICK, Server
 from collective_truth.watcher.wire import SETTINGS, as_json
 
 _STARTUP = str(Path(__file__).with_name("startup"))
-_FROM_THE_KERNEL = 128
-"""The si_code of a terminal's Ctrl-C, which the job has had too."""
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+
+
+class _Bystander:
+    """An idle process, in which signals stay pending. What it gets was sent to everyone, so the job has had it too."""
+
+    def __init__(self) -> None:
+        words = [sys.executable, "-ISc", "import os; os.read(0, 1)"]
+        self._process = Popen(words, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL)
+
+    def signals(self) -> set[int]:
+        """It then ends."""
+        pending = int(fields(read(Path(f"/proc/{self._process.pid}/status")), ":").get("ShdPnd", "0"), 16)
+        self._process.kill()
+        self._process.communicate()
+        return {bit + 1 for bit in from_mask(pending)}
 
 
 def program_of(words: Sequence[str]) -> str:
@@ -33,7 +52,7 @@ def take_more_files() -> None:
 
 def watch_command(words: list[str], out: Path, watch: Watch, passed_on: Collection[int]) -> Result:
     """The signals to be `passed_on` are blocked, in every thread."""
-    server = Server(out, watch)
+    server, bystander = Server(out, watch), _Bystander()
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, SETTINGS: as_json(server.settings).decode()}
     try:
@@ -43,10 +62,10 @@ def watch_command(words: list[str], out: Path, watch: Watch, passed_on: Collecti
         raise UsageError(f"cannot run {words[0]}: {error.strerror}") from None
     take_more_files()
     while not (ended := os.waitpid(job, os.WNOHANG))[0]:
-        sent = signal.sigtimedwait(passed_on, 0 if server.turn() else TICK)
-        # A hang-up comes from the kernel too, but to the leader of the session alone.
-        if sent and (
-            sent.si_code != _FROM_THE_KERNEL or (sent.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid())
-        ):
-            os.kill(job, sent.si_signo)
+        if sent := signal.sigtimedwait(passed_on, 0 if server.turn() else TICK):
+            time.sleep(TICK)
+            ours = {sent.si_signo, *(each.si_signo for each in iter(partial(signal.sigtimedwait, passed_on, 0), None))}
+            shared, bystander = bystander.signals(), _Bystander()
+            for number in ours - shared:
+                os.kill(job, number)
     return server.conclude(os.waitstatus_to_exitcode(ended[1]), lambda: bool(signal.sigtimedwait(_ENDING, TICK)))

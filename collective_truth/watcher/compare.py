@@ -10,14 +10,24 @@ from typing import NamedTuple
 import numpy as np
 
 from collective_truth.records.run import WrongKind
-from collective_truth.watcher.digest import BLOCK, CONTROL_ELEMENTS, FLOATS, INTEGER_BITS, ROW, Rows, blocks_in
+from collective_truth.watcher.digest import (
+    BLOCK,
+    CONTROL_ELEMENTS,
+    FLOATS,
+    INTEGER_BITS,
+    LANES,
+    MOVED,
+    SUMMED,
+    Rows,
+    blocks_in,
+)
 from collective_truth.watcher.wire import Signature
 
 _SPLIT = ("reduce_scatter", "all_to_all", "scatter")
 """Each receiver has a slot of its own at each sender."""
 _DEVIATIONS = 9
 """By Hoeffding's inequality, errors under random signs add up to more than this many times their norm with a chance of
-2 * exp(-81 / 2), which is 5e-18."""
+2 * exp(-81 / 2), which is 5e-18 in each lane."""
 
 
 class Digests(NamedTuple):
@@ -57,7 +67,8 @@ def _row_ranges(slots: tuple[int, ...]) -> list[tuple[int, int]]:
 
 
 def unpack(signature: Signature, payload: bytes) -> Digests:
-    rows, sent, received = np.frombuffer(payload, ROW), len(signature.sent), len(signature.received)
+    rows = np.frombuffer(payload, SUMMED if signature.op else MOVED)
+    sent, received = len(signature.sent), len(signature.received)
     once = _row_ranges(signature.sent + signature.received)
     ranges = once if len(rows) == once[-1][1] else _row_ranges(signature.sent + signature.received * 2)
     if len(rows) != ranges[-1][1]:
@@ -148,7 +159,7 @@ def rounding_share(dtype: str, op: str, ranks: int) -> float:
 
 
 def rounding_bound(dtype: str, op: str, ranks: int) -> float:
-    """On a block's sum under random signs, as a share of its inputs' norms."""
+    """On the norm of the errors in a block's totals, as a share of its inputs' norms."""
     return _DEVIATIONS * rounding_share(dtype, op, ranks)
 
 
@@ -176,16 +187,20 @@ class _Sum:
         if op in ("min", "max"):
             return
         self._must_be_nan = np.isnan(norms)
-        if rounding_bound(self._dtype, op, ranks) >= 1:
+        if (bound := rounding_bound(self._dtype, op, ranks)) >= 1:
             self.gap = f"a sum of {self._dtype} over {ranks} ranks may round by more than its own size"
             return
         self._is_summed = self._is_finite
         self.gap = None if self._is_finite.all() else "NaN, infinity or an overflow left their sums open"
-        root = np.sqrt(np.minimum(BLOCK, elements - BLOCK * np.arange(len(norms))))
+        if bound * math.sqrt(ranks) > 0.5:  # unrelated inputs add up to only the root of their number
+            self.gap = f"in {self._dtype} over {ranks} ranks, rounding could hide a zeroed block; --twice helps"
+        lengths = np.minimum(BLOCK, elements - BLOCK * np.arange(len(norms)))
+        root = np.sqrt(lengths)
         own_error = root**3 * 2.0**-51 * norms  # of the digests' sums in float64
-        # In a short block, the errors cannot add up to more than `root` times their norm.
-        self._allowed = np.minimum(root, _DEVIATIONS) * (share * scale * norms + root * underflow) + own_error
-        self._total = scale * inputs["total"].sum(0)
+        # However they are signed, errors add up to at most their norm times the root of their number.
+        deviations = np.minimum(np.sqrt(np.ceil(lengths / LANES)), _DEVIATIONS)
+        self._allowed = deviations * (share * scale * norms + root * underflow) + own_error
+        self._totals = scale * inputs["totals"].sum(0)
 
     def has_overflowed(self, result: Rows) -> bool:
         if self._dtype not in FLOATS or self._is_finite.all():
@@ -200,10 +215,10 @@ class _Sum:
                 self._must_be_nan & ~np.isnan(result["squares"])
             )
             if self.is_checked:
-                wrong |= self._is_summed & (np.abs(result["total"] - self._total) > self._allowed)
+                wrong |= self._is_summed & (np.hypot.reduce(result["totals"] - self._totals, 1) > self._allowed)
         elif self.is_checked:
             bits = INTEGER_BITS[self._dtype]
-            excess = result["total"].view(np.int64) - self._inputs["total"].view(np.int64).sum(0)
+            excess = result["totals"][:, 0].view(np.int64) - self._inputs["totals"][..., 0].view(np.int64).sum(0)
             # Only where elements may have wrapped around are the higher bits of the digest free.
             wrong = np.where(self._peak < 2.0 ** (bits - 1), excess, excess << 64 - bits) != 0
             wrong |= result["peak"] > self._peak * (1 + 1e-9)
@@ -229,7 +244,7 @@ def _reduced(total: _Sum, results: dict[int, Rows]) -> Iterator[Difference]:
 
 def catches_control(dtype: str, payload: bytes) -> bool:
     """The host's digest of `control_memory`'s first slot, and then the device's of both."""
-    truth, intact, damaged = np.frombuffer(payload, ROW).reshape(3, -1)
+    truth, intact, damaged = np.frombuffer(payload, SUMMED).reshape(3, -1)
     slot = (CONTROL_ELEMENTS,)
 
     def wrong_blocks(result: Rows, op: str | None) -> list[int]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,56 +10,60 @@ import numpy as np
 import torch
 
 from collective_truth.watcher import kernel
-from collective_truth.watcher.digest import COLUMNS, ROWS, Element, Weights, blocks_in
+from collective_truth.watcher.digest import COLUMNS, LANES, MOVED, ROWS, SUMMED, Element, Weights, blocks_in
 
-RING_ROWS = 1 << 19
-"""20 MiB of pinned memory, for 34 billion elements on their way."""
-_SEAL = np.array([1, 3, 5, 7, -1])
+_RING_ROWS = 1 << 18
+"""24 MiB, for 17 billion elements on their way."""
+_SEAL = np.array([*range(1, SUMMED.itemsize // 4, 2), -1])
+"""Odd weights for a row's words, and the word in which the kernel adds them and its ticket."""
 
 
-class DeviceDigests:
-    def __init__(self, device: torch.device, weights: Weights) -> None:
-        self._device = device
-        self._weights = torch.from_numpy(np.concatenate([weights.of_rows, weights.of_columns, weights.sign_bits]))
-        self._weights = self._weights.to(device)
-        self._ring = torch.zeros(
-            RING_ROWS, len(_SEAL), dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu"
-        )
-        self._rows = self._ring.numpy()
-        self._next = RING_ROWS  # no ticket is 0, which an unwritten row would match
-        self._lock = threading.Lock()
+class _Ring:
+    def __init__(self, device: torch.device) -> None:
+        shape, is_pinned = (_RING_ROWS, len(_SEAL)), device.type != "cpu"
+        self.memory = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
+        self.rows, self.lock = self.memory.numpy(), threading.Lock()
+        self.next_ticket = _RING_ROWS  # none is 0, which an unwritten row would match
 
-    def digest(self, address: int, element: Element, slots: Sequence[int], is_summed: bool = True) -> "Promised":
-        """Here the sums cost nothing, and are always taken."""
-        count = sum(map(blocks_in, slots))
-        with self._lock:
-            first = ticket = self._next
-            self._next += count
-        types = kernel.WORDS[element.size], kernel.VALUES.get(element.dtype)
-        shape, ring = (ROWS, COLUMNS, kernel.STEP, RING_ROWS), self._ring.data_ptr()
-        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
-            for elements, alike in groupby(filter(None, slots)):
-                grid = blocks_in(elements), len(list(alike))
-                arguments = address, elements, self._weights, ring, ticket
-                kernel.digest[grid](*arguments, *types, *shape, num_warps=kernel.WARPS)
-                address, ticket = address + grid[1] * elements * element.size, ticket + grid[0] * grid[1]
-        return Promised(self, first, count)
 
-    def arrived(self, first: int, count: int) -> bytes | None:
+_ring_of = cache(_Ring)
+"""It is never freed, since kernels may still be on their way to it."""
+
+
+class Promised(NamedTuple):
+    ring: _Ring
+    first: int
+    rows: int
+    is_summed: bool
+
+    def arrived(self) -> bytes | None:
         """It makes no call to the driver: one from another thread would spoil a graph that the job is capturing."""
-        tickets = np.arange(first, first + count)
-        rows = self._rows[tickets % RING_ROWS]
+        tickets = np.arange(self.first, self.first + self.rows)
+        rows = self.ring.rows[tickets % _RING_ROWS]
         if not (rows @ _SEAL + tickets).any():
-            return rows[:, :-1].tobytes()
-        if self._next - first > RING_ROWS:
+            return rows[:, : (SUMMED if self.is_summed else MOVED).itemsize // 8].tobytes()
+        if self.ring.next_ticket - self.first > _RING_ROWS:
             raise LookupError("later digests have taken its place")
         return None
 
 
-class Promised(NamedTuple):
-    source: DeviceDigests
-    first: int
-    rows: int
+class DeviceDigests:
+    def __init__(self, device: torch.device, weights: Weights) -> None:
+        self._device, self._ring = device, _ring_of(device)
+        words = np.concatenate([weights.of_rows, weights.of_columns, weights.sign_bits])
+        self._weights = torch.from_numpy(words).to(device)
 
-    def arrived(self) -> bytes | None:
-        return self.source.arrived(self.first, self.rows)
+    def digest(self, address: int, element: Element, slots: Sequence[int], is_summed: bool = True) -> Promised:
+        ring, count = self._ring, sum(map(blocks_in, slots))
+        with ring.lock:
+            first = ticket = ring.next_ticket
+            ring.next_ticket += count
+        types = kernel.WORDS[element.size], kernel.VALUES.get(element.dtype)
+        shape = ROWS, COLUMNS, LANES, kernel.STEP, _RING_ROWS
+        with torch.cuda.device(self._device.index if self._device.type == "cuda" else -1):
+            for elements, alike in groupby(filter(None, slots)):
+                grid = blocks_in(elements), len(list(alike))
+                arguments = address, elements, self._weights, ring.memory.data_ptr(), ticket
+                kernel.digest[grid](*arguments, *types, *shape, num_warps=kernel.WARPS)
+                address, ticket = address + grid[1] * elements * element.size, ticket + grid[0] * grid[1]
+        return Promised(ring, first, count, is_summed)

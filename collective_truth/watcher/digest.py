@@ -1,9 +1,10 @@
-"""What a digest is, and how the host takes one. Each block of a slot has a row of four 64-bit words.
+"""What a digest is, and how the host takes one. Each block of a slot has a row of 64-bit words.
 
 bits     the sum, modulo 2**64, of each element's bits times an odd weight. Any one changed element changes it.
-total    of floats, their sum under random signs. Of other types the weighted sum, which adds up across ranks.
-squares  of floats, the sum of their squares. It is NaN exactly if one of them is.
+squares  of floats, the sum of their squares; or anything, where they are only moved. It is NaN if one of them is.
 peak     the largest magnitude.
+totals   only in a reduction. Of floats, each lane's sum under random signs: one sum alone is too often small by chance.
+         Of other types the weighted sum, which adds up across ranks, and then zeros.
 """
 
 import ctypes
@@ -17,8 +18,12 @@ from numpy.typing import NDArray
 ROWS, COLUMNS = 64, 1024
 BLOCK = ROWS * COLUMNS
 """Elements."""
-ROW = np.dtype([("bits", "<i8"), ("total", "<f8"), ("squares", "<f8"), ("peak", "<f8")])
+LANES = 8
+"""Elements take them in turn."""
+MOVED = np.dtype([("bits", "<i8"), ("squares", "<f8"), ("peak", "<f8")])
+SUMMED = np.dtype([*MOVED.descr, ("totals", "<f8", LANES)])
 Rows = NDArray[Any]
+_LANE_OF = np.arange(BLOCK) % LANES
 
 
 class Float(NamedTuple):
@@ -60,7 +65,7 @@ class Weights:
         self._signs = 1.0 - 2.0 * (self.sign_bits >> np.arange(ROWS)[:, None] & 1).ravel()
 
     def digest(self, address: int, element: Element, slots: Sequence[int], is_summed: bool = True) -> bytes:
-        """Of host memory in which the slots lie one after another. Of floats that are only moved, no sum is needed."""
+        """Of host memory in which the slots lie one after another."""
         if not (elements := sum(slots)):
             return b""
         memory: Any = (ctypes.c_char * (1 << 48)).from_address(address)  # a type for each size would never be freed
@@ -70,32 +75,31 @@ class Weights:
             for end in slots:
                 slot, start = words[start : start + end], start + end
                 rows += [self._row(slot[at : at + BLOCK], element, is_summed) for at in range(0, end, BLOCK)]
-        return np.array(rows, ROW).tobytes()
+        return np.array(rows, SUMMED if is_summed else MOVED).tobytes()
 
     def _row(self, words: Rows, element: Element, is_summed: bool) -> tuple[Any, ...]:
         wide, weights = words.astype(np.int64, copy=False), self._weights[: len(words)]
         # Changes to the top bits of two 64-bit words would cancel, so those are copied further down.
         bits = np.einsum("i,i", wide ^ wide >> 32 & 0xFFFFFFFF if element.size == 8 else wide, weights)
         if element.dtype not in FLOATS:
-            total = np.einsum("i,i", wide, weights) if element.size == 8 else bits
-            return bits, total.view(np.float64), 0.0, max(float(words.max()), -float(words.min()))
+            peak, totals = max(float(words.max()), -float(words.min())), np.zeros(LANES, np.int64)
+            totals[0] = np.einsum("i,i", wide, weights) if element.size == 8 and is_summed else bits
+            return (bits, 0.0, peak, totals.view(np.float64)) if is_summed else (bits, 0.0, peak)
         if element.dtype == "bfloat16":
             values = (words.astype(np.uint32) << 16).view(np.float32)
         else:
             values = words.view(element.dtype).astype(np.float32 if element.size < 8 else np.float64, copy=False)
         peak = max(values.max(), -values.min())
         if not is_summed:
-            return bits, 0.0, peak, peak
+            return bits, peak, peak
         values = values.astype(np.float64, copy=False)
-        return bits, _dot(values, self._signs[: len(words)]), _dot(values, values), peak
-
-
-def _dot(these: Rows, those: Rows) -> float:
-    """In pieces too short for BLAS to wake its threads, which would take cores from the job."""
-    pieces = 8 if len(these) == BLOCK else 1
-    if len(these) > pieces * BLOCK // 8:
-        return np.einsum("i,i", these, those)
-    return (these.reshape(pieces, 1, -1) @ those.reshape(pieces, -1, 1)).sum()
+        if len(values) < BLOCK:
+            totals = np.bincount(_LANE_OF[: len(values)], values * self._signs[: len(values)], LANES)
+            return bits, np.einsum("i,i", values, values), peak, totals
+        columns = np.einsum("rc,rc->c", values.reshape(ROWS, -1), self._signs.reshape(ROWS, -1))
+        # In pieces too short for BLAS to wake its threads, which would take cores from the job.
+        squares = (values.reshape(8, 1, -1) @ values.reshape(8, -1, 1)).sum()
+        return bits, squares, peak, columns.reshape(-1, LANES).sum(0)
 
 
 CONTROL_ELEMENTS = BLOCK + 1008

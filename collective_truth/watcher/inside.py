@@ -102,6 +102,7 @@ def _leave(forked: bool = False) -> None:
 
 def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | None]) -> None:
     from collective_truth.watcher import hooks
+    from collective_truth.watcher.flights import is_receiving
     from collective_truth.watcher.recorder import Recorder
 
     rank, size, store = c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store()
@@ -109,8 +110,7 @@ def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | Non
         return
     hooks.install()
     # A launcher's store outlives the job's restarts, and its default groups.
-    prefix = f"collective-truth/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix += f"/{store.add(f'{prefix}/rank/{rank}', 1)}"
+    prefix = f"collective-truth/{size}/{store.add(f'collective-truth/{size}/rank-{rank}', 1)}"
     world = store.compare_set(f"{prefix}/world", "", secrets.token_hex(8))
     if rank == 0 and (address := own_watcher()):
         is_here = address.hosts[0] == socket.gethostname() and "MASTER_ADDR" in os.environ
@@ -135,7 +135,7 @@ def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | Non
     _links.append(link := Link(connect))
     # Unlike atexit, this also runs in a child of multiprocessing.
     Finalize(None, _leave, exitpriority=1)
-    hooks.recorder = Recorder(link, world, settings.every, twice, hooks.is_receiving)
+    hooks.recorder = Recorder(link, world, settings.every, twice, is_receiving)
     if twice != settings.twice:
         hooks.recorder.fail("no call was made twice, since not every rank was asked to")
 

@@ -1,6 +1,7 @@
 """One world's frames to its record: each call is judged once all its ranks have spoken, and is then forgotten."""
 
 import json
+import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -80,15 +81,21 @@ class Judge:
         self._streams: dict[int, _Stream] = {}
         self._waiting: OrderedDict[tuple[int, int], _Call] = OrderedDict()
         self._waiting_size = self._begun = 0
+        self._admits_until = float("inf")
         self._traffic: deque[tuple[int, Signature]] = deque(maxlen=_TRAFFIC)
 
     def greet(self, rank: int, host: str) -> bool:
         """Whether to listen to it."""
-        if rank in self._hosts:
-            self._note_failure(rank, "a second process took that rank, and was not watched")
+        if rank in self._hosts or time.monotonic() > self._admits_until:
+            self._note_failure(rank, "a process came too late, perhaps from a restart, and was not watched")
             return False
         self._hosts[rank] = host
         return True
+
+    def disconnect(self, rank: int) -> None:
+        """The others' hellos may still be on their way, but a restart takes longer."""
+        if rank not in self._left:
+            self._admits_until = min(self._admits_until, time.monotonic() + 1)
 
     def _note_failure(self, rank: int, what: str) -> None:
         if len(self._record.failures) < _MOST_NOTES:
@@ -164,7 +171,7 @@ class Judge:
     def _settle(self, call: _Call) -> None:
         self._waiting_size -= call.size
         record, first, outcomes = self._record, call.any, call.outcomes
-        elements = max(sum(each.sent) for each in call.signatures if each)
+        elements = max(sum(side) for each in call.signatures if each for side in (each.sent, each.received))
         if first.call == BARRIER or (call.issued == len(call.signatures) and not elements):
             return
         record.calls += 1
@@ -210,8 +217,8 @@ class Judge:
         record.made_twice += any(own.again for own in digests)
         if found.gap:
             _count(record.partly, found.gap)
-        elif first.op and first.dtype in FLOATS:
-            bound = rounding_bound(first.dtype, first.op, len(ranks))
+        is_rounded = first.op in ("sum", "avg") and first.dtype in FLOATS
+        if is_rounded and (bound := rounding_bound(first.dtype, str(first.op), len(ranks))) < 1:
             record.bounds[first.dtype] = max(bound, record.bounds.get(first.dtype, 0))
         return None
 

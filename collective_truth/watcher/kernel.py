@@ -20,6 +20,7 @@ def _block(  # type: ignore[no-untyped-def]  # Triton reads annotations as the t
     value: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
+    lanes: tl.constexpr,
     step: tl.constexpr,
     whole: tl.constexpr,
 ) -> None:
@@ -59,18 +60,20 @@ def _block(  # type: ignore[no-untyped-def]  # Triton reads annotations as the t
         first += step
     column_weight = tl.load(weights + rows + column)
     bits_word = tl.sum(bits * column_weight)
+    lane = tl.arange(0, lanes)
     if value is not None:
-        total_word = tl.sum(total).to(tl.int64, bitcast=True)
+        total_words = tl.sum(tl.reshape(total, [columns // lanes, lanes]), 0).to(tl.int64, bitcast=True)
     elif width == 64:
-        total_word = tl.sum(linear * column_weight)
+        total_words = tl.where(lane == 0, tl.sum(linear * column_weight), 0)
     else:
-        total_word = bits_word
+        total_words = tl.where(lane == 0, bits_word, 0)
     squares_word, peak_word = tl.sum(squares).to(tl.int64, bitcast=True), tl.max(peak).to(tl.int64, bitcast=True)
     tl.store(out, bits_word)
-    tl.store(out + 1, total_word)
-    tl.store(out + 2, squares_word)
-    tl.store(out + 3, peak_word)
-    tl.store(out + 4, bits_word + 3 * total_word + 5 * squares_word + 7 * peak_word + ticket)
+    tl.store(out + 1, squares_word)
+    tl.store(out + 2, peak_word)
+    tl.store(out + 3 + lane, total_words)
+    seal = bits_word + 3 * squares_word + 5 * peak_word + tl.sum((7 + 2 * lane) * total_words)
+    tl.store(out + 3 + lanes, seal + ticket)
 
 
 @triton.jit(do_not_specialize=["address", "elements", "ring", "ticket"])  # type: ignore[untyped-decorator]
@@ -84,21 +87,22 @@ def digest(  # type: ignore[no-untyped-def]
     value: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
+    lanes: tl.constexpr,
     step: tl.constexpr,
     ring_rows: tl.constexpr,
 ) -> None:
     """The grid is the blocks of a slot by the slots, each of so many `elements`.
 
-    Rows take consecutive tickets. A fifth word ties a row's four to its ticket, so the host can tell with no event and
+    Rows take consecutive tickets. A last word ties a row's others to its ticket, so the host can tell with no event and
     no fence that all of it has arrived.
     """
     block, slot = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     start = address + (slot * elements + block * (rows * columns)) * (word.primitive_bitwidth // 8)
     length = tl.minimum(elements - block * (rows * columns), rows * columns).to(tl.int32)
     own = ticket + slot * tl.num_programs(0) + block
-    out = (ring + own % ring_rows * 40).to(tl.pointer_type(tl.int64))
+    out = (ring + own % ring_rows * (8 * (lanes + 4))).to(tl.pointer_type(tl.int64))
     if (start % 16 == 0) & (length == rows * columns):
         aligned = tl.multiple_of(start.to(tl.pointer_type(word)), 16)
-        _block(aligned, length, weights, out, own, value, rows, columns, step, True)
+        _block(aligned, length, weights, out, own, value, rows, columns, lanes, step, True)
     else:
-        _block(start.to(tl.pointer_type(word)), length, weights, out, own, value, rows, columns, step, False)
+        _block(start.to(tl.pointer_type(word)), length, weights, out, own, value, rows, columns, lanes, step, False)

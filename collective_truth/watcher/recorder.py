@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import TensorWeakRef
 
+from collective_truth.watcher.callers import is_the_jobs
 from collective_truth.watcher.digest import CONTROL_ELEMENTS, Element, Weights, control_memory
-from collective_truth.watcher.link import Link
+from collective_truth.watcher.link import Link, complain
 from collective_truth.watcher.operators import Part, Slots, element_of
 from collective_truth.watcher.wire import CAPTURED, NOT_SAMPLED, Kind, Signature, as_json
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _MOST_STREAMS = 1 << 16
 """A job may give each message a tag of its own."""
+_MOST_UNWAITED = 256
 _CONTROL_SECONDS = 60.0
 _signature_bytes = lru_cache(maxsize=4096)(as_json)
 
@@ -52,6 +54,13 @@ class Group:
     ranks: list[int]
     me: int
     tags_from_anyone: set[int] = field(default_factory=set)
+    unwaited: list[Any] = field(default_factory=list)
+    """The flights since the latest that the job has waited for."""
+    stream: Any = None
+    """Ours, for digests behind a future."""
+
+    def note_unwaited(self, flight: Any) -> None:
+        self.unwaited[:] = [*self.unwaited[-_MOST_UNWAITED:], flight]
 
 
 @dataclass(slots=True)
@@ -75,7 +84,21 @@ class Recorder:
         self._streams: dict[tuple[object, ...], Stream] = {}
         self._devices: dict[torch.device, DeviceDigests] = {}
         self._controls: dict[tuple[torch.device, Element], tuple[torch.Tensor, bytes, float]] = {}
-        self._is_receiving, self._has_failed = is_receiving, False
+        self._is_receiving, self._has_failed, self._has_stopped = is_receiving, False, False
+
+    def guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A failure ends the watching, and not the job."""
+        if self._has_stopped or not self.link.is_alive:
+            return None
+        try:
+            return function(*args)
+        except BaseException as error:
+            self._has_stopped = True
+            self.fail(what := f"watching was ended by {type(error).__name__}: {error}")
+            if is_the_jobs(error):
+                raise
+            complain(what)
+            return None
 
     def fail(self, what: str) -> None:
         """After this the job cannot be called clean."""
@@ -104,11 +127,12 @@ class Recorder:
         title = "" if group is dist.group.WORLD else group.group_desc.replace("undefined", "") or group.group_name
         return Group(group.group_name, title, backend, dist.get_process_group_ranks(group), group.rank())
 
-    def stream(self, group: Group, channel: tuple[int, int, int] | None = None) -> Stream:
+    def stream(self, group: Group, channel: tuple[int, int, int] | None = None) -> Stream | None:
         """A channel is a sender, a receiver and a tag."""
         if (stream := self._streams.get(key := (group.name, group.backend, channel))) is None:
             if len(self._streams) == _MOST_STREAMS:
-                raise Unseen(f"the job has more than {_MOST_STREAMS:,} groups and tags")
+                self.fail(f"the job has more than {_MOST_STREAMS:,} groups and tags")
+                return None
             ranks = [group.ranks[at] for at in channel[:2]] if channel else group.ranks
             name = int.from_bytes(blake2b(as_json([key, group.ranks]), digest_size=8).digest(), "little")
             stream = self._streams[key] = Stream(name)
@@ -158,6 +182,8 @@ class Recorder:
 
     def _excuse(self, call: Call, error: Exception) -> None:
         if not isinstance(error, Unseen):
+            if is_the_jobs(error):
+                raise error
             self.fail(f"a digest failed: {type(error).__name__}: {error}")
         self.pass_over(call, str(error) if isinstance(error, Unseen) else "their digest failed")
 

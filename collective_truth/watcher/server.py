@@ -100,6 +100,8 @@ class Server:
             self._heard = time.monotonic()
         if not is_open or (len(peer.received) > _LONGEST_HELLO and not (peer.judge or peer.is_followed)):
             self._selector.unregister(peer.socket)
+            if peer.judge:
+                peer.judge.disconnect(peer.rank)
             if peer.socket not in self._followers.values():
                 peer.socket.close()
         return is_open and (len(data) == _AT_A_TIME or peer.judge is None or self._journal.has_ended)

@@ -1,9 +1,10 @@
 """Healthy jobs that know nothing of us. Usage, under torchrun: job.py cpu|cuda STEPS NAME...
 
-Rank 0 prints a checksum of every loss of each.
+STEPS may be a time for each, such as 10s. Rank 0 prints a checksum of every loss of each.
 """
 
 import hashlib
+import itertools
 import os
 import sys
 import time
@@ -17,8 +18,22 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 warnings.simplefilter("ignore")
-DEVICE, STEPS, NAMES = sys.argv[1], int(sys.argv[2]), sys.argv[3:]
+DEVICE, STEPS, NAMES = sys.argv[1], sys.argv[2], sys.argv[3:]
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def steps():
+    if not STEPS.endswith("s"):
+        yield from range(int(STEPS))
+        return
+    yield 0
+    end = time.monotonic() + float(STEPS[:-1])
+    for step in itertools.count(1):
+        if step % 10 == 0:
+            dist.broadcast(is_over := torch.tensor([float(time.monotonic() > end)]).to(DEVICE), 0)
+            if is_over:
+                return
+        yield step
 
 
 def model(hidden=96):
@@ -34,7 +49,7 @@ def batch(dtype=torch.float32):
 
 def train(net, dtype=torch.float32, scale=lambda step: 1.0, accumulate=False):
     optimizer = torch.optim.SGD(net.parameters(), 0.01, foreach=False)
-    for step in range(STEPS):
+    for step in steps():
         if accumulate:
             with net.no_sync():
                 net(batch(dtype)).float().square().mean().backward()
@@ -86,12 +101,12 @@ def compiled():
         return all_reduce(x * 2, "sum", dist.group.WORLD).mul_(3).sum()
 
     step = torch.compile(step, backend="aot_eager" if DEVICE == "cpu" else "inductor")
-    return (step(batch()) for _ in range(STEPS))
+    return (step(batch()) for _ in steps())
 
 
 def pipeline():
     stage = model()
-    for _ in range(STEPS):
+    for _ in steps():
         x = batch()
         if RANK:
             dist.recv(x, RANK - 1)
@@ -117,7 +132,7 @@ def plain():
     others = dist.new_group(list(range(WORLD))[-2:])
     torch.manual_seed(RANK + 1)
     dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.float16, torch.int8, torch.float64, torch.int32)
-    for step in range(STEPS):
+    for step in steps():
         dtype, count, root = dtypes[step % 7], 70_001 if step % 50 == 1 else 1 + step % 67, step % WORLD
 
         def new(slots=1, count=count, dtype=dtype):
@@ -157,6 +172,32 @@ def plain():
                 tensor.fill_(1)
         dist.barrier()
         yield total
+
+
+def many_groups():
+    """Calls in flight on all of them at once."""
+    groups = [dist.new_group() for _ in range(12)]
+    dtypes = (torch.bfloat16, torch.float32, torch.float16, torch.int32)
+    for step in steps():
+        tensors = (torch.randn(4 * len(groups), 1 + step % 700, device=DEVICE) * 9).to(dtypes[step % 4])
+        works = [
+            dist.all_reduce(row, group=group, async_op=True) for row, group in zip(tensors, itertools.cycle(groups))
+        ]
+        for work in works:
+            work.wait()
+        yield tensors.mul_(0).sum()
+
+
+def graph():
+    """On a GPU only."""
+    dist.all_reduce(x := batch())
+    torch.cuda.synchronize()
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        dist.all_reduce(x)
+        dist.all_reduce(x, async_op=True).wait()
+    for _ in steps():
+        captured.replay()
+        yield x.sum()
 
 
 if DEVICE == "cuda":

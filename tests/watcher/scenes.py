@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -52,6 +54,8 @@ def unlike_sizes(rank, world):
 
 def unusual(rank, world):
     """What a careless watcher would take for corruption, or hang on."""
+    from torch.utils.flop_counter import FlopCounterMode
+
     for _ in range(10):
         dist.all_reduce(torch.ones(1000))
     forgotten = torch.ones(8)
@@ -73,6 +77,19 @@ def unusual(rank, world):
     with dist.distributed_c10d._coalescing_manager():
         dist.all_reduce(torch.ones(3))
         dist.all_reduce(torch.ones(5))
+    first = dist.all_reduce(chained := torch.ones(8), async_op=True)
+    time.sleep(0.2)  # as NCCL's order would see to
+    dist.all_reduce(chained)
+    first.wait()
+    later = dist.all_reduce(torch.ones(8), async_op=True).get_future()
+    later.then(lambda _: dist.all_reduce(torch.ones(3), async_op=True).get_future().wait()).wait()
+    work = dist.all_reduce(torch.ones(300_000), async_op=True)
+    work.synchronize()  # which on Gloo does not wait
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(lambda _: work.wait(), range(2)))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(7, 7).double())
+    with FlopCounterMode(display=False):
+        model(torch.ones(7).double()).sum().backward()
     polled = torch.randn(8)
     work = dist.all_reduce(polled, async_op=True)
     while not work.is_completed():
@@ -98,6 +115,40 @@ def touched(rank, world):
     time.sleep(0.5)
     early.add_(rank)
     work.wait()
+
+
+def buckets(rank, world):
+    flat = torch.zeros(2, 4096)
+    work = dist.all_reduce(flat[0].fill_(1.5), async_op=True)
+    while not work.is_completed() and not rank:
+        time.sleep(0.01)
+    time.sleep(0.3)
+    flat[1].fill_(2)  # the views share a version counter
+    work.wait()
+
+
+def preempted(rank, world):
+    def handler(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, handler)
+    large = torch.ones(30_000_000, dtype=torch.float16)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    try:
+        dist.all_reduce(large)
+        time.sleep(5)
+    except TimeoutError:
+        print("handled")
+    os._exit(0)
+
+
+def refused_on_one_rank(rank, world):
+    for step in range(1, 9):
+        if rank and step == 2:
+            with suppress(RuntimeError, ValueError):
+                dist.reduce_scatter_tensor(torch.ones(3), torch.ones(5))
+        dist.all_reduce(total := torch.full([4], float(step)))
+        assert total.tolist() == [2 * step] * 4
 
 
 def many(rank, world):

@@ -8,7 +8,7 @@ import torch
 
 from collective_truth.watcher import judge as judging
 from collective_truth.watcher.compare import catches_control, compare, disagreement, rounding_bound, unpack
-from collective_truth.watcher.digest import BLOCK, CONTROL_ELEMENTS, ROW, Weights, control_memory
+from collective_truth.watcher.digest import BLOCK, CONTROL_ELEMENTS, SUMMED, Weights, control_memory
 from collective_truth.watcher.operators import element_of
 from collective_truth.watcher.wire import RAISED, Frame, Kind, Signature, as_json
 
@@ -27,15 +27,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-def digest(tensor, slots=None):
-    return WEIGHTS.digest(tensor.data_ptr(), element_of(tensor.dtype), slots or [tensor.numel()])
+def digest(tensor, slots=None, is_summed=True):
+    return WEIGHTS.digest(tensor.data_ptr(), element_of(tensor.dtype), slots or [tensor.numel()], is_summed)
 
 
 def judged(call, op, inputs, outputs):
     slot, dtype = (len(inputs[0]),), element_of(inputs[0].dtype).dtype
     sides = [[[] if each is None else [each] for each in pair] for pair in zip(inputs, outputs, strict=True)]
     signatures = [Signature(call, dtype, op, 0, slot * len(sent), slot * len(got), "") for sent, got in sides]
-    payloads = [b"".join(map(digest, sent + got)) for sent, got in sides]
+    payloads = [b"".join(digest(each, None, bool(op)) for each in sent + got) for sent, got in sides]
     return compare(signatures, list(map(unpack, signatures, payloads)))
 
 
@@ -108,6 +108,15 @@ def test_an_error_beyond_the_stated_bound_is_caught(dtype):
         assert faults("sum", inputs, wrong) == ["wrong-sum"]
 
 
+def test_a_lost_block_is_not_left_to_chance():
+    for _ in range(30):
+        inputs = list(torch.randn(3, 4000).bfloat16())
+        assert faults("sum", inputs, torch.zeros_like(inputs[0])) and faults("sum", inputs, inputs[0] + inputs[1])
+    assert all(faults("sum", list(torch.ones(2, count)), torch.zeros(count)) for count in range(1, 300))
+    wide = list(torch.randn(8, 100).bfloat16())
+    assert "--twice" in judged("all_reduce", "sum", wide, [sum(wide)] * 8).gap
+
+
 def test_where_a_nan_came_from():
     inputs, poisoned = list(torch.ones(3, BLOCK + 1)), torch.full([BLOCK + 1], 3.0)
     poisoned[0] = torch.nan
@@ -176,15 +185,15 @@ def test_the_kernel_agrees_with_the_host(dtype):
     there = values.to(KIND)
     promised = DeviceDigests(there.device, WEIGHTS).digest(there.data_ptr(), element_of(dtype), slots)
     there.cpu()
-    got, truth = (np.frombuffer(rows, ROW) for rows in (promised.arrived(), digest(values, slots)))
+    got, truth = (np.frombuffer(rows, SUMMED) for rows in (promised.arrived(), digest(values, slots)))
     assert got["bits"].tolist() == truth["bits"].tolist()
     np.testing.assert_allclose(got["squares"], truth["squares"], 1e-12)
     numbers = ~np.isnan(truth["squares"])
     assert got["peak"][numbers].tolist() == truth["peak"][numbers].tolist()
     if dtype in FLOATS:
-        np.testing.assert_allclose(got["total"], truth["total"], atol=1e-9)
+        np.testing.assert_allclose(got["totals"], truth["totals"], atol=1e-9)
     else:
-        assert got["total"].tobytes() == truth["total"].tobytes()
+        assert got["totals"].tobytes() == truth["totals"].tobytes()
     assert promised._replace(first=promised.first + 1).arrived() is None
 
 

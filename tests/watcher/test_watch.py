@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def watch(folder, words, *options, env=None, timeout=300):
 def start(folder, words, *options, env=None):
     words = [*COMMAND, "watch", "--out=run", *options, "--", *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
-    return subprocess.Popen(words, cwd=folder, env={**os.environ, **(env or {})}, **pipes)
+    return subprocess.Popen(words, cwd=folder, env={**os.environ, **(env or {})}, start_new_session=True, **pipes)
 
 
 def test_healthy_jobs_are_clean_and_have_the_same_losses(tmp_path):
@@ -93,7 +94,7 @@ def corrupt(tmp_path_factory, flip):
 def test_a_lowest_bit_in_moved_data_names_the_link(corrupt):
     (finding,) = corrupt.findings
     assert finding.summary == (
-        "all_gather number 2 on the default group, 2,000 float32, called from scenes.py:21: "
+        "all_gather number 2 on the default group, 2,000 float32, called from scenes.py:23: "
         f"rank 2 on {HOST} holds different bits from those that rank {finding.sources[0]} sent, in block 0"
     )
     assert [suspect.receiver for suspect in corrupt.suspects.named] == [2] and corrupt.suspects.hosts == [HOST]
@@ -102,7 +103,7 @@ def test_a_lowest_bit_in_moved_data_names_the_link(corrupt):
 def test_its_folder_is_an_ordinary_one(corrupt, tmp_path, clean_run):
     for name, render in FORMATS.items():
         text = render([corrupt])
-        assert "scenes.py:21" in text and "hunter2" not in text and "cold start" not in text.lower(), name
+        assert "scenes.py:23" in text and "hunter2" not in text and "cold start" not in text.lower(), name
     assert len(FORMATS[BRIEF]([corrupt]).splitlines()) < 24
     assert command("bundle", corrupt.path, "--out", tmp_path / "b.zip").code == 0
     with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
@@ -151,6 +152,20 @@ def test_unusual_calls_are_no_false_alarm_and_those_unseen_are_named(tmp_path):
     assert (ran.code, ran.out.count("refused:")) == (0, 2), ran.err
     reasons = " ".join(result.to_json()["not_tested"])
     assert all(words in reasons for words in ("sparse", "did not wait", "raised an error", "from any rank", "directly"))
+    assert "shared memory" in reasons and result.to_json()["watch"]["covered"]["all_reduce float64 sum"] == 1
+
+
+def test_a_write_to_another_bucket_excuses_nothing(tmp_path, flip):
+    assert watch(tmp_path, scene("buckets"), env=flip(1, 1, high=True))[0].code == 1
+
+
+def test_what_a_signal_handler_raises_reaches_the_job(tmp_path):
+    assert watch(tmp_path, scene("preempted"))[0].out.count("handled") == 2
+
+
+def test_ranks_make_the_same_calls_twice_though_one_has_had_a_call_refused(tmp_path):
+    ran, result = watch(tmp_path, scene("refused_on_one_rank"), "--twice=3")
+    assert result.job_code == 0 and not result.findings, ran.err
 
 
 def test_a_job_that_writes_before_it_waits_is_not_blamed_on_the_library(tmp_path):
@@ -183,14 +198,28 @@ def test_bad_usage(tmp_path, words):
     assert command("watch", *words, cwd=tmp_path).code == 2 and not any(tmp_path.iterdir())
 
 
-def test_signals_reach_the_job(tmp_path):
-    watcher = start(tmp_path, ["sh", "-c", "trap 'echo usr1; touch got' USR1; touch up; while :; do sleep 0.05; done"])
-    wait_until((tmp_path / "up").exists)
-    watcher.send_signal(signal.SIGUSR1)
-    wait_until((tmp_path / "got").exists)
+COUNTS_SIGNALS = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+while True:
+    open("ready", "w").close()
+    signal.sigwait([signal.SIGUSR1])
+    print("usr1", flush=True)
+    while signal.sigtimedwait([signal.SIGUSR1], 1):
+        print("again", flush=True)
+"""
+
+
+def test_signals_reach_the_job_once(tmp_path):
+    watcher = start(tmp_path, [sys.executable, "-c", COUNTS_SIGNALS])
+    for send in (watcher.send_signal, partial(os.killpg, watcher.pid), None):
+        wait_until((tmp_path / "ready").exists)
+        (tmp_path / "ready").unlink()
+        if send:
+            send(signal.SIGUSR1)
     watcher.terminate()
     out, err = watcher.communicate(timeout=60)
-    assert (watcher.returncode, out) == (3, "usr1\n") and "ended by SIGTERM" in err
+    assert (watcher.returncode, out) == (3, "usr1\n" * 2) and "ended by SIGTERM" in err
 
 
 def test_the_job_outlives_the_watcher_and_a_finding_is_on_disk_while_it_runs(tmp_path, flip):
