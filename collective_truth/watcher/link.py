@@ -57,6 +57,8 @@ class Link:
             except BlockingIOError:
                 pass
             except OSError as error:
+                if error.errno is None:  # such as a TimeoutError from the job's own signal handler
+                    raise
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:

@@ -129,16 +129,17 @@ def buckets(rank, world):
 
 def preempted(rank, world):
     def handler(*_):
-        raise TimeoutError
+        raise ArithmeticError
 
     signal.signal(signal.SIGALRM, handler)
     large = torch.ones(30_000_000, dtype=torch.float16)
+    dist.all_reduce(large[:1])
     signal.setitimer(signal.ITIMER_REAL, 0.01)
     try:
         dist.all_reduce(large)
         time.sleep(5)
-    except TimeoutError:
-        print("handled")
+    except ArithmeticError:
+        print("handled", flush=True)
     os._exit(0)
 
 
@@ -146,7 +147,7 @@ def refused_on_one_rank(rank, world):
     for step in range(1, 9):
         if rank and step == 2:
             with suppress(RuntimeError, ValueError):
-                dist.reduce_scatter_tensor(torch.ones(3), torch.ones(5))
+                dist.group.WORLD.reduce(torch.ones(4), world)  # there is no such root
         dist.all_reduce(total := torch.full([4], float(step)))
         assert total.tolist() == [2 * step] * 4
 
