@@ -25,6 +25,8 @@ def judge_watch(evidence: Evidence) -> Result:
     if worlds:
         number, world = max(enumerate(worlds), key=lambda each: (len(each[1].findings), each[1].calls))
         result.nodes = world.nodes
+        alone = (node for node in world.nodes if node.fingerprint.get("gpu.count") == "1")
+        result.shared_device = evidence.plan.device != "cpu" and any(node.ranks[1:] for node in alone)
         result.suspects = suspects_among(range(world.ranks), trials[number].findings, [], world.nodes)
     result.doubts += [disagreement_sentence(each) for world in worlds for each in world.disagreements]
     result.doubts += [f"the job failed: {ending_words(result.job_code)}"] if result.job_code else []

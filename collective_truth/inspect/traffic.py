@@ -55,7 +55,7 @@ def _of_file(path: Path) -> Traffic | None:
             f"{path} is a pickle, which could run code and is never loaded. If you trust it, convert it: "
             "json.dump(pickle.load(dump), out)"
         )
-    text = content.decode("utf-8-sig", "replace")
+    text = plain_text(content.decode("utf-8-sig", "replace"))
     return _of_dump(path, text) if re.match(r'\s*\{\s*"', text) and "NCCL INFO" not in text else _of_log(text)
 
 
@@ -119,10 +119,12 @@ def _of_dump(path: Path, text: str) -> Traffic:
         if pair := re.search(r"(\d+)(?:->|<-)(\d+)", title):
             ranks = sorted({ranks[int(at) % len(ranks)] for at in pair.groups()})
         row, group = FORMS[call], groups.setdefault((name, *ranks), len(groups))
-        is_scattered = row.name in ("reduce_scatter", "scatter") or not entry.input_sizes
-        sizes = entry.output_sizes if is_scattered else entry.input_sizes
-        dtypes = entry.output_dtypes if is_scattered else entry.input_dtypes
-        counts = [math.prod(size) for size in sizes]
+        # Of a scatter, NCCL records the rank's own slot as the input, and Gloo the root's list or nothing.
+        is_output = row.name == "reduce_scatter" or not entry.input_sizes
+        sizes, dtypes = (
+            (entry.output_sizes, entry.output_dtypes) if is_output else (entry.input_sizes, entry.input_dtypes)
+        )
+        counts = [math.prod(size) for size in sizes[: 1 if row.name == "scatter" else None]]
         if row.name == "all_to_all":
             counts = [-(-sum(counts) // len(ranks))]
         for count, dtype in zip(counts, dtypes, strict=False):
@@ -145,7 +147,7 @@ _DTYPES, _OPS = dict(enumerate(NCCL_API.types)), {number: name for name, number 
 
 
 def _coll_lines(lines: Iterable[str]) -> Iterator[tuple[str, ...]]:
-    return (match.groups("") for line in lines if ": opCount " in line for match in _COLL.finditer(plain_text(line)))
+    return (match.groups("") for line in lines if ": opCount " in line for match in _COLL.finditer(line))
 
 
 def _of_log(text: str) -> Traffic | None:

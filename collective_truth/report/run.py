@@ -256,7 +256,7 @@ def _stack_lines(result: Result) -> Iterator[str]:
     if inherited := [
         f"{key.removeprefix('env.')}={value}" for key, value in facts.items() if key.startswith(("env.", "conf."))
     ]:
-        yield f"Inherited by every arm: {' '.join(inherited)}"
+        yield f"Inherited by {'the job' if result.header.watch else 'every arm'}: {' '.join(inherited)}"
     if result.variables:
         yield f"Set by the harness, unless an arm says otherwise: {' '.join(map('='.join, result.variables.items()))}"
     yield from describe_groups(group_alike({node.name: node.fingerprint for node in result.nodes}))

@@ -54,7 +54,11 @@ def hardware(result: Result) -> str:
         return "CPU"
     index = next((index for node in result.nodes for index in node.devices), 0)
     name = facts.get(f"device.{index}.name", result.plan.device)
-    return f"one shared {name}" if result.shared_device and facts.get("device.count") == "1" else name
+    return (
+        f"one shared {name}"
+        if result.shared_device and facts.get("device.count", facts.get("gpu.count")) == "1"
+        else name
+    )
 
 
 def caption(result: Result) -> str:

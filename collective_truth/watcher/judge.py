@@ -80,7 +80,7 @@ class Judge:
         self._digested: set[int] = set()
         self._streams: dict[int, _Stream] = {}
         self._waiting: OrderedDict[tuple[int, int], _Call] = OrderedDict()
-        self._waiting_size = self._begun = 0
+        self._waiting_size = self._begun = self._unreported = 0
         self._admits_until = float("inf")
         self._traffic: deque[tuple[int, Signature]] = deque(maxlen=_TRAFFIC)
 
@@ -117,7 +117,8 @@ class Judge:
         elif kind == Kind.FAILED:
             self._note_failure(rank, payload.decode(errors="replace"))
         elif kind == Kind.GOODBYE:
-            self._left[rank] = bool(json.loads(payload))
+            self._left[rank], unreported = json.loads(payload)
+            self._unreported = max(self._unreported, unreported)
 
     def _take_part_of_call(self, rank: int, frame: Frame) -> None:
         kind, name, number, payload = frame
@@ -227,8 +228,9 @@ class Judge:
         while self._waiting:
             self._give_up_oldest()
         # Of these, no rank could tell us.
-        if lost := sum(stream.highest for stream in self._streams.values()) - self._begun:
-            self._record.calls, self._begun = self._record.calls + lost, self._begun + lost
+        skipped = sum(stream.highest for stream in self._streams.values()) - self._begun
+        if lost := max(skipped, self._unreported - self._record.unchecked.get(_UNFINISHED, 0)):
+            self._record.calls += lost
             _count(self._record.unchecked, _UNFINISHED, lost)
 
     def record(self) -> Watched:

@@ -26,7 +26,7 @@ class Link:
         """`connect` says hello, or gives None while it does not know to whom."""
         self.is_alive = True
         self._socket: socket.socket | None = None
-        self._unsent = bytearray()
+        self._unsent, self._unreported = bytearray(), 0
         self._awaited: deque[tuple[Kind, int, int, list[bytes | Promised]]] = deque()
         self._lock, self._closing, self._ready = threading.RLock(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._serve, args=[connect], name="collective-truth", daemon=True)
@@ -35,9 +35,9 @@ class Link:
 
     def send(self, kind: Kind, payload: bytes = b"", stream: int = 0, number: int = 0) -> None:
         with self._lock:
-            if self.is_alive and (
-                len(self._unsent) < _MOST_BEHIND or kind not in (Kind.ISSUED, Kind.DONE, Kind.UNSEEN)
-            ):
+            if len(self._unsent) >= _MOST_BEHIND and kind in (Kind.ISSUED, Kind.DONE, Kind.UNSEEN):
+                self._unreported += kind == Kind.ISSUED
+            elif self.is_alive:
                 self._unsent += frame(kind, payload, stream, number)
 
     def send_digests(self, kind: Kind, pieces: "Sequence[bytes | Promised]", stream: int = 0, number: int = 0) -> None:
@@ -105,7 +105,7 @@ class Link:
         while self._awaited and time.monotonic() < deadline:
             time.sleep(0.005)
             self._collect()
-        self.send(Kind.GOODBYE, as_json(raised))
+        self.send(Kind.GOODBYE, as_json([raised, self._unreported]))
         with self._lock, self._socket, suppress(OSError):
             self._socket.settimeout(_PATIENCE)
             self._socket.sendall(self._unsent, socket.MSG_NOSIGNAL)

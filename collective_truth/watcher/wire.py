@@ -62,6 +62,7 @@ class Kind(IntEnum):
     FAILED = 9
     PULSE = 10
     GOODBYE = 11
+    """Whether the rank ends with an exception, and how many calls it could not report."""
 
 
 class Signature(NamedTuple):

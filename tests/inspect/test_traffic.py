@@ -45,7 +45,7 @@ def traffic_of(tmp_path, content):
     return read_traffic(path)
 
 
-@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n").replace(" op ", "\xa0op ")])
+@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n").replace(" ", "\xa0")])
 def test_a_log_gives_one_process_in_order(tmp_path, saved):
     traffic = traffic_of(tmp_path, saved("".join(LOG)))
     assert (traffic.world, traffic.cases(4)) == (4, (CASES, []))

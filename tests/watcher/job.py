@@ -176,7 +176,7 @@ def plain():
 
 def many_groups():
     """Calls in flight on all of them at once."""
-    groups = [dist.new_group() for _ in range(12)]
+    groups = [dist.new_group() for _ in range(24)]
     dtypes = (torch.bfloat16, torch.float32, torch.float16, torch.int32)
     for step in steps():
         tensors = (torch.randn(4 * len(groups), 1 + step % 700, device=DEVICE) * 9).to(dtypes[step % 4])

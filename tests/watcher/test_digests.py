@@ -227,6 +227,15 @@ def test_calls_are_not_paired_once_one_rank_alone_has_had_one_refused():
     assert (record.checked, record.findings) == (1, []) and "paired" in " ".join(record.unchecked)
 
 
+def test_calls_that_no_rank_could_report_are_not_forgotten():
+    world = World()
+    for rank in (0, 1):
+        world.call(rank)
+        world.judge.take(rank, Frame(Kind.GOODBYE, 0, 0, as_json([False, 50])))
+    world.judge.finish()
+    assert (world.judge.record().checked, world.judge.record().calls) == (1, 51)
+
+
 def test_what_the_judge_keeps_is_bounded(monkeypatch):
     monkeypatch.setattr(judging, "_MOST_WAITING", 10_000)
     world = World()
