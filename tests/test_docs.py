@@ -21,6 +21,7 @@ from collective_truth.plan.suites import SUITES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = {"collective-truth": "collective_truth", "torchrun": "torch.distributed.run", "pytest": "pytest"}
+ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 GPU_BUILD_WITHOUT_A_GPU = torch.backends.cuda.is_built() and not torch.cuda.is_available()
 
 
@@ -56,7 +57,7 @@ def test_examples(page, tmp_path):
         lines = commands_in(language, text, tmp_path)
         for line in lines:
             program, *words = shlex.split(line, comments=True) + ["--dry-run"] * ("# on a GPU" in line)
-            ran = command(*words, prefix=[sys.executable, "-m", MODULES[program]], cwd=tmp_path)
+            ran = command(*words, prefix=[sys.executable, "-m", MODULES[program]], cwd=tmp_path, env=ACTIVATED)
             if words == ["doctor"] and GPU_BUILD_WITHOUT_A_GPU:  # Gloo's health is no answer to a question about GPUs
                 assert ran.code == 3 and "torch sees none" in ran.out, f"{ran.out}\n{ran.err}"
             elif "runs/first" in words and gloo_history.IGNORES_REDUCE_SCATTER_OP:

@@ -239,6 +239,7 @@ def test_a_like_pair_passes_unless_one_inherited_a_setting(project):
     project.fails(None, "inherited env.NCCL_ALGO: unset against Tree")
 
 
+@pytest.mark.long
 def test_a_real_scripts_run_pairs_with_ours(project):
     (project.root / "theirs.py").write_text("print('ALL CORRECT')")
     command("upstream", "add", "theirs.py", "--name", "theirs", cwd=project.root)

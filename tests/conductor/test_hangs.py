@@ -23,6 +23,7 @@ def waits(result):
     return [float(broken.message.split()[-2]) for broken in result.breaks if broken.outcome == "hang"]
 
 
+@pytest.mark.long
 def test_the_rccl_plans_arms_find_the_fault_on_the_machine_of_6565(sweep):
     planned = load_request("rccl", Request()).resolved_arms(2)
     arms = tuple(replace(arm, env={k: v for k, v in arm.env.items() if "CCL_" in k}, case_timeout=3) for arm in planned)
@@ -78,7 +79,7 @@ dist.init_process_group = lambda *args, **kwargs: (time.sleep(3), start(*args, *
     assert result.verdict == "clean"
 
 
-@pytest.mark.parametrize("who", ["the launcher", "everything"])
+@pytest.mark.parametrize("who", ["the launcher", pytest.param("everything", marks=pytest.mark.long)])
 def test_a_suspension_is_no_hang(who, tmp_path, marked):
     """Rank 1 holds rank 0 in its call until the suspension is over."""
     held = f"""

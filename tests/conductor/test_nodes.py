@@ -81,6 +81,7 @@ def test_ranks_that_disagree_are_refused(what, tmp_path, marked):
     marked.assert_none_left()
 
 
+@pytest.mark.long
 def test_a_node_that_is_replaced_leaves_its_wrong_result_with_rank_0(tmp_path, marked):
     """Rank 1 gets wrong data and then hangs, so the finding is in a trial that is still under way."""
     port, home, lost = free_port(), tmp_path / "a", tmp_path / "b"
@@ -101,6 +102,7 @@ def test_a_node_that_is_replaced_leaves_its_wrong_result_with_rank_0(tmp_path, m
     marked.assert_none_left()
 
 
+@pytest.mark.long
 def test_a_copy_that_was_cut_short_is_made_good_on_resume(tmp_path, marked):
     def run(*more):
         port = free_port()

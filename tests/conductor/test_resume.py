@@ -54,6 +54,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.long
 def test_one_run_outlives_every_kind_of_ending(tmp_path, marked):
     folder, words = tmp_path / "run", [*TINY, "--repeats", 100_000]
     env, done = marked.env | {"TMPDIR": str(tmp_path)}, []

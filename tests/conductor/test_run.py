@@ -104,7 +104,10 @@ traced(Device, "allocate")
     assert calls[:3] == ["init_process_group", "allocate", "all_gather"] and "barrier" not in calls
 
 
-@pytest.mark.parametrize(("suite", "nproc"), [("quick", 1), ("quick", 3), ("standard", 2), ("ordering", 3)])
+@pytest.mark.parametrize(
+    ("suite", "nproc"),
+    [("quick", 1), ("quick", 3), ("standard", 2), pytest.param("ordering", 3, marks=pytest.mark.long)],
+)
 def test_gloo_gives_no_false_alarm(sweep, suite, nproc):
     result = sweep(suite=suite, nproc=nproc)
     assert_only_gloos_own_fault(result)
@@ -279,5 +282,6 @@ def test_a_third_partys_backend_needs_no_change_to_our_code(tmp_path):
 
 
 def test_only_the_cuda_backends_could_name_torch_cuda():
-    sources = [path for path in Path(ROOT, "collective_truth").rglob("*.py") if "upstream" not in path.parts]
+    cuda_only = {"upstream", "watcher"}
+    sources = [path for path in Path(ROOT, "collective_truth").rglob("*.py") if cuda_only.isdisjoint(path.parts)]
     assert [path.name for path in sources if "torch.cuda." in path.read_text()] == ["software.py"]  # ROCm's

@@ -62,6 +62,7 @@ def test_a_findings_command_replays_the_very_same_bytes(corrupt_run, tmp_path):
     assert ran.code == 1 and finding.trial == 1 and load(tmp_path).findings == result.trials[1].findings
 
 
+@pytest.mark.long
 def test_inherited_settings_are_replayed_and_shrunk_too(tmp_path):
     asked = ["--backend=gloo", "--case", GATHER.format(2), "--repeats=1", "--inject=bitflip@1:when=GLOO_BAD=1"]
     exported = {"GLOO_BAD": "1", "GLOO_FINE": "1"}
@@ -71,6 +72,7 @@ def test_inherited_settings_are_replayed_and_shrunk_too(tmp_path):
     assert ran.json["variables"] == {"GLOO_BAD": "1"}
 
 
+@pytest.mark.long
 def test_a_size_that_is_refused_has_not_passed(sweep, tmp_path):
     (tmp_path / "choosy.py").write_text(CHOOSY)
     result = sweep(
@@ -112,6 +114,7 @@ def test_shrink_finds_the_threshold_the_one_variable_and_the_fewest_ranks(sweep,
     assert ran.json["script_fails"] is False  # torch alone has no such fault
 
 
+@pytest.mark.long
 def test_shrink_repeats_trials_for_a_crash_that_comes_and_goes(sweep, tmp_path):
     result = sweep(repeats=3, cases=(GATHER.format(12),), inject=("crash@1:above=6,every=3",))
     found = shrink(result, tmp_path).json
@@ -119,6 +122,7 @@ def test_shrink_repeats_trials_for_a_crash_that_comes_and_goes(sweep, tmp_path):
     assert 0.2 < found["rate"] < 0.5
 
 
+@pytest.mark.long
 def test_shrink_finds_the_earlier_call_and_says_that_size_is_not_monotonic(sweep, tmp_path):
     (tmp_path / "quirky.py").write_text(QUIRKY)
     cases = (GATHER.format(3), "broadcast/int8/n=3/root=0", "gather/int8/n=3/root=0", "all_reduce/int32/n=8193/op=sum")
@@ -171,7 +175,11 @@ def test_fewest_keeps_just_what_is_needed():
 
 @pytest.mark.parametrize(
     ("fault", "code", "export"),
-    [("bitflip@1:unless=GLOO_FIX=1", 1, "export GLOO_FIX=1"), ("bitflip@1", 1, None), ("crash@1", 3, None)],
+    [
+        ("bitflip@1:unless=GLOO_FIX=1", 1, "export GLOO_FIX=1"),
+        ("bitflip@1", 1, None),
+        pytest.param("crash@1", 3, None, marks=pytest.mark.long),
+    ],
 )
 def test_doctor_offers_a_switch_only_when_the_counts_support_it(tmp_path, fault, code, export):
     switches = ["--switch=GLOO_USELESS=1", "--switch=GLOO_FIX=1"]

@@ -99,7 +99,8 @@ def test_a_call_that_fails_after_it_has_returned_is_an_error_and_not_corruption(
 def test_faults_are_planted_in_it_and_in_its_groups(sweep, host_library, process):
     cases = (SUM, f"{GATHER}/mode=mixed", "gather.single/int8/n=3/root=1")
     result = sweep(cases=cases, libraries=(host_library(),), process=process, inject=("bitflip@1",))
-    assert {(f.case, f.rank, f.kind) for f in result.findings} == {(case, 1, "flipped-bits") for case in cases}
+    # One wrong byte may by chance fit an earlier kind too.
+    assert {(f.case, f.rank, "flipped-bits" in f.kinds) for f in result.findings} == {(case, 1, True) for case in cases}
     lone = sweep(cases=(SUM,), libraries=(host_library(),), process="node", inject=("lone-refusal@1",))
     assert lone.trials[0].outcome == "error"
 
