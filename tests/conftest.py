@@ -24,6 +24,14 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SMALL = ["--backend", "gloo", "--suite", "upstream"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a module's fixture go to one worker, which then makes it once."""
+    for item in items:
+        if any(each[-1].scope == "module" for each in item._fixtureinfo.name2fixturedefs.values()):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @dataclass
 class Ran:
     code: int

@@ -22,6 +22,7 @@ def agent(node, port, *words, env, ranks=1, master="127.0.0.1", inside=()):
     return Background("run", *TINY, *words, env=env, prefix=prefix)
 
 
+@pytest.mark.long
 def test_two_nodes_share_a_folder(tmp_path, marked):
     port, words = free_port(), ["--repeats", 3, "--out", tmp_path, "--format", "json"]
     agents = [agent(node, port, *words, env=marked.env | LOOPBACK) for node in (0, 1)]

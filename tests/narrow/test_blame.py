@@ -158,6 +158,7 @@ def test_the_search_and_its_exit_codes(letters, first, code):
         assert sum(bool(build.failures + build.passes) for build in builds) <= 6
 
 
+@pytest.mark.long
 def test_shrink_asks_the_runs_other_builds_and_writes_a_script_on_the_c_api(two_builds, tmp_path):
     ran = command("shrink", two_builds.path, "--trust", "--format=json", "--out", tmp_path / "shrunk")
     assert ran.code == 0, ran.out + ran.err

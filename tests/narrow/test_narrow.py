@@ -131,6 +131,7 @@ def test_shrink_finds_the_earlier_call_and_says_that_size_is_not_monotonic(sweep
     assert found["earlier_calls"] == ["broadcast/int8/n=3/root=0"] and 4100 in found["larger_sizes_that_pass"]
 
 
+@pytest.mark.long
 def test_shrink_reduces_gloos_strided_fault_to_a_script_that_fails(sweep, tmp_path):
     found = shrink(sweep(cases=("broadcast/float32/n=4800/root=0/layout=strided/side=both",)), tmp_path).json
     assert (found["smallest_failing"], found["script_fails"]) == (2, True)
@@ -177,7 +178,7 @@ def test_fewest_keeps_just_what_is_needed():
     ("fault", "code", "export"),
     [
         ("bitflip@1:unless=GLOO_FIX=1", 1, "export GLOO_FIX=1"),
-        ("bitflip@1", 1, None),
+        pytest.param("bitflip@1", 1, None, marks=pytest.mark.long),
         pytest.param("crash@1", 3, None, marks=pytest.mark.long),
     ],
 )

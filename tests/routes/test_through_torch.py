@@ -81,6 +81,7 @@ def test_stress_draws_each_routes_own_calls(sweep):
 
 
 @pytest.mark.skipif(not HAS_DTENSOR, reason="DTensor is not public")
+@pytest.mark.long
 def test_every_change_of_placement_on_four_ranks(tmp_path):
     cases = tuple(case.id for case in redistributions("float32", 5, 3))
     request = Request(backends=("gloo",), routes=("dtensor",), cases=cases, repeats=1)

@@ -149,6 +149,7 @@ def test_the_audit_sets_the_script_beside_ours(ran, sweep):
         run_audit(identify("mine", CHECKER), Request(), None, ours.path, Progress())
 
 
+@pytest.mark.long
 def test_an_arm_in_which_the_script_never_makes_a_claim_is_cut_short(tmp_path):
     script = identify("mute", b"pass")
     result = runner.run_script(script, Request(backends=("gloo",), nproc=1, repeats=5), tmp_path / "run", Progress())

@@ -220,6 +220,7 @@ def test_the_default_run_includes_some_and_a_chosen_suite_does_not(sweep, tmp_pa
     assert (own[1], chosen.stress.calls) == ([], 0)
 
 
+@pytest.mark.long
 def test_ctrl_c_keeps_what_was_checked_and_a_resume_finishes(tmp_path, marked):
     imports = library(tmp_path, when="calls > 2000 and not os.path.exists(__file__ + '.go')",
                       then="open(__file__ + '.go', 'w'); time.sleep(600)")  # fmt: skip
