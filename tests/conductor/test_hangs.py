@@ -59,6 +59,7 @@ def test_an_arm_that_does_not_hang_keeps_every_case(sweep):
     assert case_outcomes(result)["all_reduce/int8/n=1/op=sum"] == "pass"
 
 
+@pytest.mark.long
 def test_doctor_says_that_communication_hangs_and_which_switch_avoids_it(tmp_path):
     words = ["--inject=hang@1:only=all_gather,unless=TORCH_GLOO_LAZY_INIT=1", "--timeout=12", "--format=json"]
     ran = command("doctor", "--backend=gloo", *words, "--out", tmp_path)

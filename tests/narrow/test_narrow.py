@@ -101,6 +101,7 @@ def test_what_counts_as_a_risk(clean_run):
     assert list(risks(plan)) == ["import m", *map("=".join, risky.items())]
 
 
+@pytest.mark.long
 def test_shrink_finds_the_threshold_the_one_variable_and_the_fewest_ranks(sweep, tmp_path):
     arm = Arm("a", 1, {f"GLOO_V{n}": "1" for n in range(5)})
     fault = "bitflip@1:above=262140,when=GLOO_V3=1"

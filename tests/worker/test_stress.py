@@ -95,6 +95,7 @@ def test_with_keep_going_all_are_counted_and_few_are_kept(sweep, tmp_path):
     assert len(result.findings) <= 64 and result.stress.calls - 100 < result.findings_total <= result.stress.calls
 
 
+@pytest.mark.long
 def test_shrink_cuts_a_fault_of_order_to_two_calls_and_its_script_shows_it(sweep, tmp_path):
     imports = library(tmp_path, when="tensor.dtype == torch.bfloat16 and tensor.numel() < 1000 and last > 1 << 16")
     result = sweep(**SUMS, stress=Stress(seconds=600), imports=imports)
