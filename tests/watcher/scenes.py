@@ -175,6 +175,7 @@ def pauses(rank, world):
 
 def main(rank, world):
     os.environ["RANK"] = str(rank)
+    torch.manual_seed(rank)
     if "INSIDE" in os.environ:
         import collective_truth
 

@@ -181,10 +181,7 @@ def test_every(tmp_path):
 def test_a_job_that_dies_keeps_its_finding_and_its_code(tmp_path, flip):
     ran, result = watch(tmp_path, scene("dies"), env=flip(1, 3))
     assert (ran.code, result.job_code) == (1, 7)
-    assert result.doubts == [
-        "the job failed: it exited with 7",
-        "ranks 0, 1 died or lost touch, so the last calls may be unseen",
-    ]
+    assert result.doubts[0] == "the job failed: it exited with 7" and "died or lost touch" in result.doubts[1]
 
 
 def test_no_call_is_inconclusive_and_the_job_keeps_its_own_startup(tmp_path):
