@@ -58,6 +58,8 @@ def command(*words, cwd=None, env=None, prefix=COMMAND, timeout=300):
 
 def plugin(tmp_path, text):
     """A file for `imports`."""
+    # Python takes a file of the same size, written in the same second, for the one that it has cached.
+    shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)
     (path := tmp_path / "plugin.py").write_text(text)
     return (str(path),)
 
