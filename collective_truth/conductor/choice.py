@@ -84,12 +84,10 @@ def survey_here(request: Request, fingerprint: bool = False) -> tuple[str, Probe
 
 
 def local_ranks(request: Request) -> int:
-    """As asked; else one for each device, and at least two; and no more than a job had, whose calls are made."""
     first = backend_for(candidates(request)[0], request.device)
-    if request.nproc:
-        return request.nproc
-    usual = max(2, len(survey_here(request)[1].identities)) if first.device != "cpu" else 8 if request.traffic else 2
-    return min(usual, request.traffic.world) if request.traffic else usual
+    if request.nproc or first.device == "cpu":
+        return request.nproc or request.usual_ranks()
+    return request.usual_ranks(len(survey_here(request)[1].identities))
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,12 @@ class Job:
     def preview(self, world: int | None) -> Plan:
         """The plan, as far as it can be known without starting anything. The backend need not be installed."""
         request = self.request
-        of_job = min(8, request.traffic.world) if request.traffic else 2
+        ranks = world or request.nproc or request.usual_ranks()
         try:
             backend = backend_for(candidates(request)[0], request.device)
         except UsageError:
             backend = backend_for((*request.backends, "gloo")[0].lower(), request.device)
-        return plan_for(request, backend.name, backend.device or "its own device", world or request.nproc or of_job)
+        return plan_for(request, backend.name, backend.device or "its own device", ranks)
 
     def run_here(self) -> Result:
         """Under a torchrun of our own. Bad input is refused before that starts."""

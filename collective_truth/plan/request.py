@@ -22,6 +22,8 @@ MAX_ARMS = 4096
 MAX_REPEATS = 1_000_000
 MAX_NPROC = 512
 """On one node."""
+_MOST_RANKS_OF_A_JOB = 8
+"""Where no count of devices decides."""
 MAX_SECONDS = 30 * 86_400
 DEFAULT_STRESS_SECONDS = 60.0
 _BESIDE_THE_DEFAULT_SUITE = Stress(seconds=2, brief=True, trials=DEFAULT_REPEATS)
@@ -111,6 +113,12 @@ class Request:
     @property
     def is_for_stress(self) -> bool:
         return self.stress is not None and not self.stress.brief
+
+    def usual_ranks(self, devices: int | None = None) -> int:
+        """One for each device, and at least two; and no more than the job had, whose calls are to be made."""
+        if not self.traffic:
+            return max(2, devices or 0)
+        return min(self.traffic.world, _MOST_RANKS_OF_A_JOB if devices is None else max(2, devices))
 
     def _arms(self) -> tuple[Arm, ...]:
         safe = [arm for arm in self.arms or (Arm("default", 0),) if self.unsafe or not arm.unsafe]

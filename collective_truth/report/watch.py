@@ -103,7 +103,7 @@ def unseen(result: Result) -> list[str]:
 
 def watch_json(result: Result) -> dict[str, Any]:
     totals = ("calls", "checked", "not_sampled", "made_twice", "wrong", "captured", "nonfinite_calls")
-    worlds = [{**to_builtins(world), "traffic": None} for world in result.watched]
+    worlds = to_builtins(result.watched)
     return {
         **to_builtins(result.header.watch),
         "job_exit_code": result.job_code,

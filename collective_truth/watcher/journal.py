@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.verdict import judge
+from collective_truth.analysis.watch import ARM
 from collective_truth.backends import BACKENDS, backend_for
 from collective_truth.errors import UsageError
 from collective_truth.evidence.folder import JOURNAL, claim, new_header
@@ -77,7 +78,7 @@ class Journal:
         facts = next((node.fingerprint for w in worlds for node in w.nodes if "backend" in node.fingerprint), {})
         name, size = facts.get("backend", "unknown"), max((world.ranks for world in worlds), default=1)
         backend = next((known for known in BACKENDS if name.startswith(known)), name)
-        plan = Plan("watch", backend, facts.get("device.type", "cpu"), size, "job", 0, (Arm("job", 1),), ())
+        plan = Plan("watch", backend, facts.get("device.type", "cpu"), size, "job", 0, (Arm(ARM, 1),), ())
         return replace(new_header(plan), watch=self._watch, origin=None)
 
     def save(self, judges: Sequence[Judge]) -> None:

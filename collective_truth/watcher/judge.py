@@ -12,7 +12,14 @@ from collective_truth.backends import backend_for
 from collective_truth.plan.traffic import JobCall, Traffic
 from collective_truth.records.run import Disagreement, Node, Nonfinite, Watched, WatchedCall, WrongResult
 from collective_truth.records.spans import to_spans
-from collective_truth.watcher.compare import catches_control, compare, disagreement, rounding_bound, unpack
+from collective_truth.watcher.compare import (
+    catches_control,
+    collective_of,
+    compare,
+    disagreement,
+    rounding_bound,
+    unpack,
+)
 from collective_truth.watcher.digest import FLOATS
 from collective_truth.watcher.wire import BARRIER, CAPTURED, NOT_MADE, NOT_SAMPLED, Frame, Kind, Signature
 
@@ -188,7 +195,7 @@ class Judge:
         else:
             record.checked += 1
             record.elements += elements
-            _count(record.covered, " ".join(filter(None, (first.call.partition(".")[0], first.dtype, first.op))))
+            _count(record.covered, " ".join(filter(None, (collective_of(first), first.dtype, first.op))))
 
     def _compare(self, call: _Call) -> str | None:
         """Gives the reason, if nothing could be compared."""
@@ -197,8 +204,8 @@ class Judge:
         digests = [unpack(signature, payload[1:]) for signature, payload in zip(signatures, payloads, strict=True)]
         found, first = compare(signatures, digests), signatures[0]
         self._digested.update(ranks)
+        record.nonfinite_calls += bool(found.nonfinite)
         for what, places in found.nonfinite.items():
-            record.nonfinite_calls += what == next(iter(found.nonfinite))
             note = Nonfinite(call.as_seen_by(places[0]), what, to_spans(ranks[place] for place in places))
             is_new = all((old.what, old.call.site) != (what, note.call.site) for old in record.nonfinite)
             if is_new and len(record.nonfinite) < _MOST_NOTES:
