@@ -30,7 +30,7 @@ from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.faults import parse_injection
 from collective_truth.plan.spelling import collective_names, texts
 from collective_truth.plan.suites import preflight_cases, suite_cases
-from collective_truth.records.run import Node
+from collective_truth.records.common import Node
 from collective_truth.records.trial import Outcome
 from collective_truth.report import words
 from collective_truth.routes import Opening

@@ -14,7 +14,9 @@ from collective_truth.oracle.findings import Part
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import CALLED_BY
 from collective_truth.plan.model import DEFAULT_ROUTE, Arm, Plan
-from collective_truth.records.run import End, Header, InProgram, Node, Software, Streamed, Watched
+from collective_truth.records.common import Node
+from collective_truth.records.run import End, Header, InProgram, Software, Streamed
+from collective_truth.records.watch import Watched
 
 
 def _log_choose(total: int, chosen: int) -> float:

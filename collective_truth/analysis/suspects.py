@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from collective_truth.analysis.launches import LaunchView
 from collective_truth.analysis.result import Finding, Suspect, Suspects
-from collective_truth.records.run import Node
+from collective_truth.records.common import Node
 
 Edge = tuple[int, int]
 Blame = tuple[int | None, int | None]

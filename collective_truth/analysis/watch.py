@@ -8,8 +8,9 @@ from collective_truth.analysis import words
 from collective_truth.analysis.result import ArmResult, Finding, Result, Trial
 from collective_truth.analysis.suspects import suspects_among
 from collective_truth.evidence.reader import Evidence
-from collective_truth.records.run import Disagreement, JobEnded, Nonfinite, Stopped, Watched, WatchedCall, WrongResult
+from collective_truth.records.run import Stopped
 from collective_truth.records.spans import from_spans
+from collective_truth.records.watch import Disagreement, JobEnded, Nonfinite, Watched, WatchedCall, WrongResult
 
 ARM = "job"
 

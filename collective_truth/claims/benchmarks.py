@@ -9,7 +9,7 @@ from statistics import median
 import msgspec
 
 from collective_truth.errors import UsageError
-from collective_truth.records.run import Tagged
+from collective_truth.records.common import Tagged
 
 TIMINGS = "timings.jsonl"
 

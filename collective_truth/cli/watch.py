@@ -28,7 +28,7 @@ def watch(
     """Check a real job's own collectives as it runs. Exits 1 if corrupt; 3 if it failed or too little was seen."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # before NumPy starts its threads, which inherit this
     from collective_truth.evidence.folder import default_folder, require_unused
-    from collective_truth.records.run import Watch
+    from collective_truth.records.watch import Watch
     from collective_truth.watcher.command import program_of, watch_command
     from collective_truth.watcher.inside import check_sampling
 

@@ -18,8 +18,8 @@ from collective_truth.machine.settings import inherited_settings
 from collective_truth.plan.model import DEFAULT_TIMEOUT, Plan
 from collective_truth.plan.privacy import Portable
 from collective_truth.plan.request import Request
+from collective_truth.records.common import Node
 from collective_truth.records.messages import Message, Refusal, Survey
-from collective_truth.records.run import Node
 from collective_truth.records.trial import Probed
 from collective_truth.routes import route_names
 from collective_truth.supervisor.pool import Pool

@@ -20,7 +20,8 @@ from collective_truth.machine.settings import LIBRARY_PREFIXES
 from collective_truth.plan.model import C_ROUTE, Arm, Plan
 from collective_truth.plan.privacy import Portable, is_withheld, without_secrets
 from collective_truth.plan.request import Request
-from collective_truth.records.run import Header, Node
+from collective_truth.records.common import Node
+from collective_truth.records.run import Header
 from collective_truth.report.document import printable
 from collective_truth.version import __version__
 

@@ -15,9 +15,9 @@ from collective_truth.evidence.folder import HEADER, JOURNAL, LOG_HEADING, RANKS
 from collective_truth.evidence.sources import SEAL, Source, open_sources, seal_problems
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import Plan
+from collective_truth.records.common import MAX_WORLD
 from collective_truth.records.run import (
     FORMAT,
-    MAX_WORLD,
     Began,
     Digest,
     End,

@@ -15,7 +15,8 @@ from collective_truth.evidence.reader import read_runs
 from collective_truth.evidence.sources import is_source
 from collective_truth.plan.collectives import FORMS
 from collective_truth.plan.traffic import MOST_CALLS, JobCall, Traffic
-from collective_truth.records.run import MAX_WORLD, Watched
+from collective_truth.records.common import MAX_WORLD
+from collective_truth.records.watch import Watched
 
 MAX_BYTES = 1 << 30
 

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from collective_truth.plan.model import Plan
-from collective_truth.records.run import Header, Start, Tagged
+from collective_truth.records.common import Tagged
+from collective_truth.records.run import Header, Start
 from collective_truth.records.spans import Spans
 from collective_truth.records.trial import Order, Probed
 

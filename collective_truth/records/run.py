@@ -6,18 +6,17 @@ Readers pass over fields and records that they do not know. So one that could ch
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from collective_truth.oracle.findings import Part
 from collective_truth.plan.model import Plan
-from collective_truth.plan.traffic import Traffic
+from collective_truth.records.common import Node, Tagged
 from collective_truth.records.spans import Spans
+from collective_truth.records.watch import JobEnded, Watch, Watched
 
-FORMAT = 3
-MAX_WORLD = 1 << 17
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,6 @@ class Origin(Struct):
     """Withheld variables that were in the environment too."""
 
 
-class Watch(Struct):
-    """What was asked of `watch`."""
-
-    program: str
-    every: int
-    twice: int | None
-
-
 class Header(Struct, kw_only=True, omit_defaults=True):
     format: int
     run: str
@@ -70,10 +61,6 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     watch: Watch | None = None
     origin: Origin | None = None
     plan: Plan
-
-
-class Tagged(Struct, tag_field="type", omit_defaults=True):
-    """Its `type` is its class's name, unless that says otherwise."""
 
 
 def to_line(record: Struct) -> str:
@@ -234,14 +221,6 @@ RankRecord = Opened | Start | Found | Repeats | Streamed | Fired | Digest | Soft
 # In the journal.
 
 
-class Node(Struct, omit_defaults=True):
-    name: str
-    ranks: list[int]
-    devices: list[int]
-    fingerprint: dict[str, str]
-    buses: list[str] = field(default_factory=list)
-
-
 class Began(Tagged, tag="session"):
     session: int
     time: str
@@ -278,93 +257,6 @@ class Finished(Tagged, tag="finished"):
     time: str
     seconds: float
     trials: dict[str, int]
-
-
-# In the journal of a watched job. No digest is kept, since that of a small tensor would give away its values.
-
-
-class WatchedCall(Struct, frozen=True):
-    group: str
-    """Empty for the default one."""
-    ranks: tuple[tuple[int, int], ...]
-    """As spans: the group's, or a message's sender and receiver."""
-    number: int
-    call: str
-    dtype: str
-    count: int
-    op: str | None
-    root: int | None
-    site: str
-
-
-WrongKind = Literal["not-as-sent", "ranks-differ", "wrong-sum", "nan", "unrepeatable"]
-
-
-class WrongResult(Struct):
-    call: WatchedCall
-    kind: WrongKind
-    ranks: Spans
-    sources: list[int]
-    blocks: list[int]
-    """The first few."""
-    in_blocks: int
-
-
-class Disagreement(Struct):
-    about: str
-    sides: Annotated[list[tuple[Spans, WatchedCall]], Meta(min_length=1)]
-
-
-class Nonfinite(Struct):
-    """That is the job's own."""
-
-    call: WatchedCall
-    what: str
-    """NaN or infinity, which went in; or overflow."""
-    ranks: Spans
-
-
-class Watched(Tagged, tag="watched"):
-    """All that is kept of one default group of the job. Each list holds only the first few."""
-
-    ranks: Annotated[int, Meta(le=MAX_WORLD)]
-    nodes: list[Node] = []
-    libraries: list[str] = []
-    calls: int = 0
-    """Each once, and not once for each rank."""
-    checked: int = 0
-    not_sampled: int = 0
-    captured: int = 0
-    made_twice: int = 0
-    wrong: int = 0
-    nonfinite_calls: int = 0
-    elements: int = 0
-    elements_unchecked: int = 0
-    covered: dict[str, int] = {}
-    unchecked: dict[str, int] = {}
-    partly: dict[str, int] = {}
-    """Reason -> calls."""
-    bounds: dict[str, float] = {}
-    findings: list[WrongResult] = []
-    touched: list[WrongResult] = []
-    """Those that the job itself may have caused."""
-    disagreements: list[Disagreement] = []
-    nonfinite: list[Nonfinite] = []
-    failures: list[tuple[int, str]] = []
-    """Of watching, by rank."""
-    caught: list[int] = []
-    missed: list[int] = []
-    unproven: list[int] = []
-    """Ranks, by what became of their controls."""
-    left: Spans = []
-    """The ranks that said goodbye."""
-    raised: list[int] = []
-    traffic: Traffic | None = None
-
-
-class JobEnded(Tagged, tag="job-ended"):
-    code: int | None = None
-    """Negative for a signal; None where the job was watched from inside."""
 
 
 JournalRecord = Began | GaveUp | Cut | ClaimedWrong | Stopped | Finished | Watched | JobEnded

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Struct, field
 
 from collective_truth.plan.model import DEFAULT_MEMORY, DEFAULT_ROUTE, Stress
-from collective_truth.records.run import Fired, Found, Software, Streamed, Tagged, Tally, to_line
+from collective_truth.records.common import Tagged
+from collective_truth.records.run import Fired, Found, Software, Streamed, Tally, to_line
 
 STARTING = ("start", "import", "init")
 """The phases before there is a communicator."""

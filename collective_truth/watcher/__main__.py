@@ -18,7 +18,7 @@ def main(out: str | None, settings: list[int], script: str) -> None:
     from time import sleep
 
     from collective_truth.evidence.folder import default_folder
-    from collective_truth.records.run import Watch
+    from collective_truth.records.watch import Watch
     from collective_truth.report.formats import BRIEF, FORMATS
     from collective_truth.watcher.command import program_of, take_more_files
     from collective_truth.watcher.server import TICK, Server

@@ -14,8 +14,8 @@ from subprocess import DEVNULL, PIPE, Popen
 from collective_truth.analysis.result import Result
 from collective_truth.errors import UsageError
 from collective_truth.machine.facts import fields, read
-from collective_truth.records.run import Watch
 from collective_truth.records.spans import from_mask
+from collective_truth.records.watch import Watch
 from collective_truth.watcher.server import TICK, Server
 from collective_truth.watcher.wire import SETTINGS, as_json
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collective_truth.records.run import WrongKind
+from collective_truth.records.watch import WrongKind
 from collective_truth.watcher.digest import (
     BLOCK,
     CONTROL_ELEMENTS,

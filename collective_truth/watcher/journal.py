@@ -22,7 +22,8 @@ from collective_truth.machine.host import host_fingerprint
 from collective_truth.machine.settings import LIBRARY_PREFIXES, inherited_settings
 from collective_truth.plan.model import Arm, Plan
 from collective_truth.plan.privacy import Portable, Secrets
-from collective_truth.records.run import Header, JobEnded, Stopped, Watch, Watched, to_line
+from collective_truth.records.run import Header, Stopped, to_line
+from collective_truth.records.watch import JobEnded, Watch, Watched
 from collective_truth.report.document import printable
 from collective_truth.watcher.judge import Judge
 

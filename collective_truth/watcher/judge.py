@@ -10,8 +10,9 @@ from typing import cast
 
 from collective_truth.backends import backend_for
 from collective_truth.plan.traffic import JobCall, Traffic
-from collective_truth.records.run import Disagreement, Node, Nonfinite, Watched, WatchedCall, WrongResult
+from collective_truth.records.common import Node
 from collective_truth.records.spans import to_spans
+from collective_truth.records.watch import Disagreement, Nonfinite, Watched, WatchedCall, WrongResult
 from collective_truth.watcher.compare import (
     catches_control,
     collective_of,

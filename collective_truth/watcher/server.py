@@ -13,7 +13,7 @@ from pathlib import Path
 
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.watch import disagreement_sentence, finding_sentence
-from collective_truth.records.run import Disagreement, JobEnded, Watch, Watched, WrongResult
+from collective_truth.records.watch import Disagreement, JobEnded, Watch, Watched, WrongResult
 from collective_truth.report.document import printable
 from collective_truth.watcher.journal import Journal
 from collective_truth.watcher.judge import Judge

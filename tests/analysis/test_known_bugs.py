@@ -9,7 +9,7 @@ from collective_truth import load
 from collective_truth.analysis.known_bugs import known_bug
 from collective_truth.analysis.result import ArmResult, Finding, Trial
 from collective_truth.analysis.summaries import bug_for
-from collective_truth.records.run import Node
+from collective_truth.records.common import Node
 
 MACHINE = (str(ROOT / "tests" / "machine_6565.py"),)
 

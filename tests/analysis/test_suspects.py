@@ -13,7 +13,8 @@ from collective_truth.conductor.progress import Progress
 from collective_truth.conductor.sweep import Sweep, pair_rounds, stage_rounds
 from collective_truth.evidence.folder import JOURNAL, RANKS, Appender, claim, new_header, now, rank_file
 from collective_truth.plan.request import Request
-from collective_truth.records.run import Began, End, Found, Node, Opened, Software, Start, Tally
+from collective_truth.records.common import Node
+from collective_truth.records.run import Began, End, Found, Opened, Software, Start, Tally
 from collective_truth.records.spans import to_spans
 from collective_truth.records.trial import Probed
 from collective_truth.report.formats import FORMATS

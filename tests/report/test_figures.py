@@ -13,7 +13,8 @@ from PIL import Image
 from collective_truth.analysis.result import Suspects, Trial
 from collective_truth.analysis.verdict import load
 from collective_truth.plan.model import Arm
-from collective_truth.records.run import Node, Pin
+from collective_truth.records.common import Node
+from collective_truth.records.run import Pin
 from collective_truth.report.figures import DATA_KEY, inline_figures, render
 from collective_truth.report.figures.plots import all_plots, plot_of
 
