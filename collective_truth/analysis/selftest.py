@@ -1,6 +1,6 @@
 """How each planted fault fared, under our checker or a script's, from runs whose arms each inject one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from collective_truth.analysis.result import ArmResult, Result
 from collective_truth.analysis.summaries import case_outcomes
@@ -25,6 +25,16 @@ class FaultRow:
     @property
     def ok(self) -> bool:
         return self.fired and self.caught and self.right_rank and self.right_kind and not self.false_alarm
+
+
+@dataclass(frozen=True)
+class WatchSelftest:
+    """How the faults fared that were planted in a watched job."""
+
+    rows: list[FaultRow] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    skipped: str | None = None
+    """Why `watch` was not tested, if it was not."""
 
 
 def unplantable(result: Result) -> set[str]:

@@ -1,22 +1,32 @@
 """A watched job's records to its verdict. Each default group of the job is one trial."""
 
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from collective_truth.analysis import words
 from collective_truth.analysis.result import ArmResult, Finding, Result, Trial
 from collective_truth.analysis.suspects import suspects_among
+from collective_truth.analysis.watch_coverage import coverage_doubts, doubts_of_format_3, without_partly_checked
 from collective_truth.evidence.reader import Evidence
 from collective_truth.records.run import Stopped
 from collective_truth.records.spans import from_spans
 from collective_truth.records.watch import Disagreement, JobEnded, Nonfinite, Watched, WatchedCall, WrongResult
 
 ARM = "job"
+_EXCUSES = {
+    "wrote": "the job had written to that memory before it waited for the call",
+    "wrote_a_view": "the job had written to that tensor, or to another view of it, before it waited for the call",
+    "shared_memory": "the job gave the call tensors that overlap in memory",
+    "unlike_layouts": "the job gave the call tensors with different memory layouts",
+}
 
 
 def judge_watch(evidence: Evidence) -> Result:
     worlds, endings = evidence.entries(Watched), evidence.entries(JobEnded)
+    is_format_3 = evidence.header.format < 4
+    if is_format_3:
+        worlds = list(map(without_partly_checked, worlds))
     trials = [_trial(number, world) for number, world in enumerate(worlds)]
     result = Result(
         evidence.path, evidence.header, evidence.plan, [ArmResult(evidence.plan.arms[0], len(trials), trials)]
@@ -36,7 +46,9 @@ def judge_watch(evidence: Evidence) -> Result:
         result.stopped = "the watcher was killed, or the job is still going"
         result.doubts.append(f"the run is incomplete ({result.stopped})")
     result.doubts += dict.fromkeys(doubt for world in worlds for doubt in _doubts(world, bool(endings)))
-    result.doubts += [*_too_little(worlds), *evidence.problems]
+    result.doubts += coverage_doubts(worlds)
+    result.doubts += doubts_of_format_3(worlds) if is_format_3 else ()
+    result.doubts += evidence.problems
     return result
 
 
@@ -54,7 +66,12 @@ def _trial(number: int, world: Watched) -> Trial:
         for said in [finding_sentence(world, wrong)]
         for rank in from_spans(wrong.ranks)
     ]
-    outcome = "wrong" if findings else "error" if any(_doubts(world, True)) else "pass" if world.checked else "empty"
+    if findings:
+        outcome = "wrong"
+    elif any(_doubts(world, True)):
+        outcome = "error"
+    else:
+        outcome = "pass" if world.checked and not any(coverage_doubts([world])) else "empty"
     return Trial(ARM, number, outcome, findings)
 
 
@@ -75,23 +92,15 @@ def _doubts(world: Watched, has_ended: bool) -> Iterator[str]:
     if has_ended and (silent := present - set(from_spans(world.left))):
         yield f"{words.ranks(silent)} died or lost touch, so the last calls may be unseen"
     if world.unproven:
-        yield f"there is no control from {words.ranks(world.unproven)}"
+        owed = f" for {words.some(world.controls_owed, 3)}" if world.controls_owed else ""
+        yield f"there is no control{owed} from {words.ranks(world.unproven)}"
     for wrong in world.touched[:1]:
-        yield f"{finding_sentence(world, wrong)}; but the job had written to that memory before it waited for the call"
+        yield f"a call went unchecked, because {_EXCUSES.get(wrong.excuse, _EXCUSES['wrote'])}"
+        yield f"the job or the library caused this: {finding_sentence(world, wrong)}"
+    for what, ranks in world.bypasses.items():
+        yield f"{words.ranks(from_spans(ranks))} {what}, so there may be calls that watch cannot see"
     if world.captured:
         yield f"{words.count(world.captured, 'call')} went into graphs, whose replays cannot be seen"
-
-
-def _too_little(worlds: list[Watched]) -> Iterator[str]:
-    checked, owed = sum(w.checked for w in worlds), sum(w.calls - w.not_sampled for w in worlds)
-    if not worlds:
-        yield "no call was watched: no process of the job started torch.distributed with the watcher's PYTHONPATH"
-    elif not owed:
-        yield "no call was watched: the job made none between ranks through torch's process groups"
-    elif 2 * checked < owed:
-        yield f"only {checked:,} of {words.count(owed, 'call')} could be checked"
-    elif sum(w.elements for w in worlds) < sum(w.elements_unchecked for w in worlds):
-        yield "the calls that could not be checked carried most of the data"
 
 
 def _who(world: Watched, ranks: Iterable[int]) -> str:
@@ -126,6 +135,7 @@ def finding_sentence(world: Watched, wrong: WrongResult) -> str:
         "wrong-sum": f"{holds} a result that the inputs cannot give",
         "nan": f"NaN or infinity appeared inside the call, on {who}"
         + f", in data from {senders}" * bool(wrong.sources),
+        "input-changed": f"the call changed the data that {who} sent, which it should only read",
         "unrepeatable": f"made twice with the same inputs, it gave {who} different bits",
     }[wrong.kind]
     blocks = ", ".join(map(str, wrong.blocks[:4])) + f" and {wrong.in_blocks - 4:,} more" * (wrong.in_blocks > 4)
@@ -149,3 +159,16 @@ def nonfinite_sentence(world: Watched, note: Nonfinite) -> str:
     if note.what == "overflow":
         return f"{call_words(note.call)}: finite inputs were large enough to overflow, and did"
     return f"{call_words(note.call)}: the {note.what} went in on {_who(world, from_spans(note.ranks))}"
+
+
+def may_follow_a_wrong_result(worlds: Sequence[Watched], restart: int, note: Nonfinite) -> bool:
+    """Whether some wrong result may have come before a NaN or an infinity went into a call of that restart."""
+    if any(world.wrong for world in worlds[:restart]):
+        return True  # through a checkpoint
+    # Only the calls of one group are known to be in order.
+    return any(
+        (wrong.call.group, wrong.call.ranks) != (note.call.group, note.call.ranks)
+        or "send_recv" in (wrong.call.call, note.call.call)
+        or wrong.call.number < note.call.number
+        for wrong in worlds[restart].findings
+    )

@@ -211,6 +211,7 @@ def selftest(
     from collective_truth.plan.request import Request, selftest_request
     from collective_truth.report.document import as_text
     from collective_truth.report.selftest import selftest_document, selftest_json
+    from collective_truth.watcher.selftest import selftest_of_watch
 
     require_known("format", format, ("text", "json"))
     ways = ways_asked(route, library, memory, process)
@@ -218,6 +219,7 @@ def selftest(
     request.check()
     request = selftest_request(request, local_ranks(request))
     result = Job(request, out, resume=False, progress=for_terminal(failures_expected=True)).run_here()
-    summary = selftest_json(result)
-    print(json.dumps(summary) if format == "json" else as_text(selftest_document(result)))
+    watch = selftest_of_watch(result)
+    summary = selftest_json(result, watch)
+    print(json.dumps(summary) if format == "json" else as_text(selftest_document(result, watch)))
     raise typer.Exit(0 if summary["passed"] else 3)

@@ -20,6 +20,9 @@ def watch(
     twice: Annotated[
         int | None, option(help="Make one float sum in N twice, to catch errors that rounding could hide.", metavar="N")
     ] = None,
+    remote: Annotated[
+        bool, option("--remote", help="Rank 0 runs on another host, and not by srun, mpirun, pdsh or ssh.")
+    ] = False,
     out: options.Out = None,
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
@@ -27,15 +30,14 @@ def watch(
 ) -> None:
     """Check a real job's own collectives as it runs. Exits 1 if corrupt; 3 if it failed or too little was seen."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # before NumPy starts its threads, which inherit this
-    from collective_truth.evidence.folder import default_folder, require_unused
+    from collective_truth.evidence.folder import default_folder
     from collective_truth.records.watch import Watch
     from collective_truth.watcher.command import program_of, watch_command
     from collective_truth.watcher.inside import check_sampling
 
     check_sampling(every, twice)
     show, out = Printer(format, verbose, write), out or default_folder("watch")
-    require_unused(out)
-    result = watch_command(command, out, Watch(program_of(command), every, twice), _PASSED_ON)
+    result = watch_command(command, out, Watch(program_of(command), every, twice), _PASSED_ON, remote)
     # Standard output is the job's, unless a format is asked for.
     with redirect_stdout(sys.stderr if format == "text" else sys.stdout):
         raise typer.Exit(show([result]))

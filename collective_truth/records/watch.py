@@ -11,6 +11,10 @@ from collective_truth.plan.traffic import Traffic
 from collective_truth.records.common import MAX_WORLD, Node, Tagged
 from collective_truth.records.spans import Spans
 
+SHARE_NEEDED = 0.9
+"""A clean job has this much of each group's sampled calls, and of their data, checked in full."""
+NONFINITE_INPUTS = "their inputs held NaN or infinity, or were large enough to overflow"
+
 
 class Watch(Struct):
     """What was asked of `watch`."""
@@ -34,7 +38,7 @@ class WatchedCall(Struct, frozen=True):
     site: str
 
 
-WrongKind = Literal["not-as-sent", "ranks-differ", "wrong-sum", "nan", "unrepeatable"]
+WrongKind = Literal["not-as-sent", "ranks-differ", "wrong-sum", "nan", "unrepeatable", "input-changed"]
 
 
 class WrongResult(Struct):
@@ -45,6 +49,8 @@ class WrongResult(Struct):
     blocks: list[int]
     """The first few."""
     in_blocks: int
+    excuse: str = ""
+    """Where the job itself may have caused it: `wrote`, `wrote_a_view`, `shared_memory` or `unlike_layouts`."""
 
 
 class Disagreement(Struct):
@@ -53,7 +59,7 @@ class Disagreement(Struct):
 
 
 class Nonfinite(Struct):
-    """That is the job's own."""
+    """A NaN or an infinity that this call did not make out of nothing."""
 
     call: WatchedCall
     what: str
@@ -61,15 +67,47 @@ class Nonfinite(Struct):
     ranks: Spans
 
 
+class Coverage(Struct, omit_defaults=True):
+    """How much was checked of one group's collectives, or of its messages from one rank to another."""
+
+    group: str
+    ranks: Spans
+    """The members that reported, or a message's sender and receiver."""
+    are_messages: bool = False
+    calls: int = 0
+    """Those that were sampled and made."""
+    checked: int = 0
+    """Those that were checked in full."""
+    bytes: int = 0
+    bytes_checked: int = 0
+    never_checked: list[str] = []
+    """The kinds of call of which some were sampled, and none was checked in full."""
+    reason: str = ""
+    """The commonest reason that calls were not checked in full."""
+
+    @property
+    def share(self) -> float:
+        """The lesser of the shares of calls and of data that were checked in full."""
+        return min(self.checked / max(1, self.calls), self.bytes_checked / self.bytes if self.bytes else 1)
+
+    @property
+    def is_enough(self) -> bool:
+        """Whether it allows a verdict of clean."""
+        return self.share >= SHARE_NEEDED and not self.never_checked
+
+
 class Watched(Tagged, tag="watched"):
     """All that is kept of one default group of the job. Each list holds only the first few."""
 
     ranks: Annotated[int, Meta(le=MAX_WORLD)]
+    restart: int = 0
+    """How many default groups came before it."""
     nodes: list[Node] = []
     libraries: list[str] = []
     calls: int = 0
     """Each once, and not once for each rank."""
     checked: int = 0
+    """Those that were checked in full, or found wrong. In format 3 this includes those of `partly`."""
     not_sampled: int = 0
     captured: int = 0
     made_twice: int = 0
@@ -81,6 +119,14 @@ class Watched(Tagged, tag="watched"):
     unchecked: dict[str, int] = {}
     partly: dict[str, int] = {}
     """Reason -> calls."""
+    groups: list[Coverage] = []
+    """The worst covered come first."""
+    never_sampled: list[str] = []
+    """The kinds of call that --every left out altogether."""
+    unchecked_ranks: Spans = []
+    """Those that took part in no call that was checked in full."""
+    bypasses: dict[str, Spans] = {}
+    """For each sign of calls that cannot be seen, the ranks that gave it."""
     bounds: dict[str, float] = {}
     findings: list[WrongResult] = []
     touched: list[WrongResult] = []
@@ -92,7 +138,9 @@ class Watched(Tagged, tag="watched"):
     caught: list[int] = []
     missed: list[int] = []
     unproven: list[int] = []
-    """Ranks, by what became of their controls."""
+    """Ranks, by what became of their controls. One is owed for each dtype and device that a rank's calls used."""
+    controls_owed: list[str] = []
+    """The dtypes and devices for which the `unproven` ranks have none."""
     left: Spans = []
     """The ranks that said goodbye."""
     raised: list[int] = []

@@ -7,15 +7,18 @@ from typing import Any
 from msgspec import to_builtins
 
 from collective_truth.analysis.result import Result
-from collective_truth.analysis.watch import nonfinite_sentence
+from collective_truth.analysis.watch import may_follow_a_wrong_result, nonfinite_sentence
+from collective_truth.analysis.watch_coverage import group_words
+from collective_truth.records.watch import NONFINITE_INPUTS
 from collective_truth.report import words
-from collective_truth.report.document import Command, Item, Section, bullets
+from collective_truth.report.document import Command, Item, Section, Table, bullets
 from collective_truth.report.problems import suspect_items, suspects_section
 
 NEVER_SEEN = {
     "direct C calls": "Calls that an engine makes to the library directly, and torch's symmetric-memory kernels.",
     "graph replays": "Replays of captured graphs.",
     "messages from any rank": "Messages received from any rank, and later ones with that tag.",
+    "buffers of isend": "Whether the buffer of an isend is still intact afterwards. What arrives is checked.",
     "errors within rounding": "In a float sum, an error within the rounding bound, if no two ranks differ in it.",
 }
 
@@ -47,6 +50,25 @@ def _nonfinite(result: Result) -> list[str]:
     return [nonfinite_sentence(world, note) for world in result.watched for note in world.nonfinite]
 
 
+def _nonfinite_with_causes(result: Result) -> list[str]:
+    """Says of each NaN or infinity whether an earlier call could be its cause, which is what the user wants to know."""
+    gaps = dict(_merged(result, "unchecked") + _merged(result, "partly"))
+    gaps.pop(NONFINITE_INPUTS, None)
+    is_all_checked = not (gaps or _total(result, "not_sampled") or any(world.bypasses for world in result.watched))
+    is_all_checked &= not any(trial.outcome == "error" for trial in result.trials)
+    lines = []
+    for restart, world in enumerate(result.watched):
+        for note in world.nonfinite:
+            if may_follow_a_wrong_result(result.watched, restart, note):
+                cause = "Perhaps caused by the wrong result"
+            elif is_all_checked:
+                cause = "Not the library's doing"
+            else:
+                cause = "Made by the job, or by a call that was not checked"
+            lines.append(f"{cause}: {nonfinite_sentence(world, note)}")
+    return lines
+
+
 def _bounds(result: Result) -> dict[str, float]:
     pairs = sorted((pair for world in result.watched for pair in world.bounds.items()), key=lambda pair: pair[1])
     return dict(pairs)
@@ -55,6 +77,22 @@ def _bounds(result: Result) -> dict[str, float]:
 def _gaps(result: Result) -> Iterator[str]:
     for name, what in (("unchecked", "not checked"), ("partly", "checked only in part")):
         yield from (f"{words.count(calls, 'call')} {what}: {why}." for why, calls in _merged(result, name))
+    if kinds := sorted({kind for world in result.watched for kind in world.never_sampled}):
+        yield f"Never checked, since --every left them out: {words.some(kinds, 12)}."
+
+
+def _groups_table(result: Result) -> list[Table]:
+    rows = [
+        [
+            group_words(group, restart),
+            f"{group.checked:,} of {group.calls:,}",
+            f"{group.bytes_checked:,} of {group.bytes:,}",
+            ", ".join(group.never_checked),
+        ]
+        for restart, world in enumerate(result.watched)
+        for group in world.groups
+    ]
+    return [Table(["group", "sampled calls", "bytes", "never checked"], rows)] if rows else []
 
 
 def _coverage(result: Result) -> Iterator[str]:
@@ -73,7 +111,7 @@ def watch_items(result: Result) -> Iterator[Item]:
         *suspect_items(result),
         *map(Item, result.doubts[result.verdict == "inconclusive" :]),
     )
-    yield from (Item(f"Not the library's doing: {note}") for note in _nonfinite(result)[:2])
+    yield from map(Item, _nonfinite_with_causes(result)[:2])
     yield from map(Item, [*findings[1:], *_gaps(result), *(_coverage(result) if result.verdict == "clean" else ())])
 
 
@@ -85,12 +123,14 @@ def stress_command(result: Result) -> list[Command]:
 def watch_sections(result: Result) -> list[Section]:
     covered = [f"{sort}: {calls:,}" for sort, calls in _merged(result, "covered")]
     nonfinite = words.count(_total(result, "nonfinite_calls"), "call")
+    causes = _nonfinite_with_causes(result)
     return [
         Section("What is wrong (a block is 65,536 elements of a slot)", bullets(_findings(result))),
         suspects_section(result),
         Section("Also" if result.findings else "Why this job cannot be called clean", bullets(result.doubts)),
-        Section(f"NaN and infinity that are the job's own: the first of {nonfinite}", bullets(_nonfinite(result))),
+        Section(f"NaN and infinity that went into calls: the first of {nonfinite}", bullets(causes)),
         Section("What was checked", bullets([*_coverage(result), *covered])),
+        Section("Checked in full, by group, the worst first", _groups_table(result)),
         Section("What was not seen", bullets(unseen(result))),
         Section("To make the same calls against constructed truth", stress_command(result)),
     ]

@@ -13,7 +13,6 @@ def main(out: str | None, settings: list[int], script: str) -> None:
     parent = os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # before NumPy starts its threads
 
-    from itertools import count
     from pathlib import Path
     from time import sleep
 
@@ -24,9 +23,7 @@ def main(out: str | None, settings: list[int], script: str) -> None:
     from collective_truth.watcher.server import TICK, Server
     from collective_truth.watcher.wire import as_json
 
-    # A job that is restarted names the same folder again, and must neither fail for that nor overwrite it.
-    names = (Path(f"{out}.{n}" if n > 1 else out) if out else default_folder("watch") for n in count(1))
-    folder = next(name for name in names if not name.exists() or (name.is_dir() and not any(name.iterdir())))
+    folder = Path(out) if out else default_folder("watch")
     server = Server(folder, Watch(program_of([script]), *settings[1:]))
     take_more_files()
     print(as_json(server.settings).decode(), flush=True)

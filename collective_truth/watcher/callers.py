@@ -66,6 +66,19 @@ def waiter_of(name: str, caller: FrameType | None) -> Waiter:
     return Waiter.AT_ONCE if operator.startswith("_dtensor.shard_dim_alltoall") else Waiter.PYTHON
 
 
+def is_blocking_send(caller: FrameType | None) -> bool:
+    """Whether the call comes from `torch.distributed.send`, which waits for it. Newer releases go through `isend`."""
+    if caller and caller.f_code.co_name == "isend":
+        caller = caller.f_back
+    return caller is not None and caller.f_code.co_name == "send" and caller.f_code.co_filename.startswith(_TORCH)
+
+
+def is_under_a_watched_operator() -> bool:
+    """Whether one of our kernels is further up the stack, and so has already seen the present call."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_name == "kernel" and code.co_filename.startswith(_OURS) for code in frames)
+
+
 @lru_cache(maxsize=4096)
 def _own_name(file: str) -> str | None:
     is_torchs = file.startswith((_TORCH, _OURS, "<")) or "torchinductor" in file or file.endswith("/contextlib.py")

@@ -50,9 +50,14 @@ def take_more_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
-def watch_command(words: list[str], out: Path, watch: Watch, passed_on: Collection[int]) -> Result:
-    """The signals to be `passed_on` are blocked, in every thread."""
+def watch_command(words: list[str], out: Path, watch: Watch, passed_on: Collection[int], is_remote: bool) -> Result:
+    """Runs the job to its end. The signals to be `passed_on` are blocked, in every thread.
+
+    `is_remote` says that the job starts its ranks on other hosts.
+    """
     server, bystander = Server(out, watch), _Bystander()
+    if is_remote:
+        server.listener.admit_other_hosts()
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, SETTINGS: as_json(server.settings).decode()}
     try:

@@ -1,7 +1,7 @@
 """What one call's digests must satisfy. There is no constructed truth here: only what went in."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -9,33 +9,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collective_truth.records.watch import WrongKind
-from collective_truth.watcher.digest import (
-    BLOCK,
-    CONTROL_ELEMENTS,
-    FLOATS,
-    INTEGER_BITS,
-    LANES,
-    MOVED,
-    SUMMED,
-    Rows,
-    blocks_in,
-)
-from collective_truth.watcher.wire import Signature
+from collective_truth.records.watch import NONFINITE_INPUTS, WrongKind
+from collective_truth.watcher.digest import BLOCK, FLOATS, INTEGER_BITS, LANES, MOVED, SUMMED, Rows, Weights, blocks_in
+from collective_truth.watcher.wire import Ending, Signature
 
 _SPLIT = ("reduce_scatter", "all_to_all", "scatter")
 """Each receiver has a slot of its own at each sender."""
 _DEVIATIONS = 9
 """By Hoeffding's inequality, errors under random signs add up to more than this many times their norm with a chance of
 2 * exp(-81 / 2), which is 5e-18 in each lane."""
+_NEGLIGIBLE_SHARE = 2.0**-8
+"""A rank whose input is below this part of the ranks' average need not be missed when it is lost."""
+_ELEMENTWISE = {
+    "min": np.minimum,
+    "max": np.maximum,
+    "band": np.bitwise_and,
+    "bor": np.bitwise_or,
+    "bxor": np.bitwise_xor,
+}
+"""The ops that never round, and so can be checked exactly wherever the digests give the elements away."""
 
 
 class Digests(NamedTuple):
     """One rank's, slot by slot."""
 
+    excuse: int
     sent: list[Rows]
     received: list[Rows]
-    again: list[Rows]
+    repeat: list[Rows]
+    sent_after: list[Rows]
 
 
 class Difference(NamedTuple):
@@ -67,14 +69,25 @@ def _row_ranges(slots: tuple[int, ...]) -> list[tuple[int, int]]:
 
 
 def unpack(signature: Signature, payload: bytes) -> Digests:
-    rows = np.frombuffer(payload, SUMMED if signature.op else MOVED)
-    sent, received = len(signature.sent), len(signature.received)
-    once = _row_ranges(signature.sent + signature.received)
-    ranges = once if len(rows) == once[-1][1] else _row_ranges(signature.sent + signature.received * 2)
-    if len(rows) != ranges[-1][1]:
+    """Cuts the payload of a DONE frame into slots."""
+    offset = len(Ending._fields)
+    ending = Ending(*payload[:offset])  # type: ignore[arg-type]
+    form = SUMMED if signature.op else MOVED
+    sections = (
+        (signature.sent, form),
+        (signature.received, form),
+        (signature.received if ending.has_repeat else (), form),
+        (signature.sent if ending.has_inputs_after else (), MOVED),
+    )
+    slots: list[list[Rows]] = []
+    for sizes, row in sections:
+        ranges = _row_ranges(sizes)
+        rows = np.frombuffer(payload, row, ranges[-1][1] if ranges else 0, offset)
+        slots.append([rows[start:stop] for start, stop in ranges])
+        offset += rows.nbytes
+    if offset != len(payload):
         raise ValueError("a call's digests do not fit its sizes")
-    slots = [rows[start:stop] for start, stop in ranges]
-    return Digests(slots[:sent], slots[sent : sent + received], slots[sent + received :])
+    return Digests(ending.excuse, *slots)
 
 
 @lru_cache(maxsize=256)
@@ -95,11 +108,17 @@ def disagreement(signatures: tuple[Signature | None, ...]) -> str | None:
     return None
 
 
-def compare(signatures: Sequence[Signature], digests: Sequence[Digests]) -> Comparison:
-    """The signatures agree."""
+def compare(
+    signatures: Sequence[Signature], digests: Sequence[Digests], weights: Weights, ignored: Collection[int] = ()
+) -> Comparison:
+    """Holds one call's results to its inputs, and to each other. The signatures agree.
+
+    What the `ignored` ranks hold after the call is left out.
+    """
     first, found = signatures[0], Comparison()
     senders = [rank for rank, own in enumerate(digests) if own.sent]
-    receivers = [rank for rank, own in enumerate(digests) if own.received]
+    receivers = [rank for rank, own in enumerate(digests) if own.received and rank not in ignored]
+    found.differences += _changed_inputs(digests, ignored)
     is_split = collective_of(first) in _SPLIT
 
     def sent_to(receiver: int) -> list[Rows]:
@@ -114,17 +133,26 @@ def compare(signatures: Sequence[Signature], digests: Sequence[Digests]) -> Comp
             return found
         results = {receiver: digests[receiver].received[0] for receiver in receivers}
         found.is_empty = first.call != "all_reduce"
-        for ranks in [[receiver] for receiver in receivers] if is_split else [receivers]:
-            total = _Sum(first, np.stack(sent_to(ranks[0])), signatures[ranks[0]].received[0])
+        with_one_result = [[receiver] for receiver in receivers] if is_split else [receivers]
+        for ranks in filter(None, with_one_result):
+            total = _Sum(first, np.stack(sent_to(ranks[0])), signatures[ranks[0]].received[0], weights)
             found.differences += _reduced(total, {rank: results[rank] for rank in ranks})
             found.gap, found.is_empty = found.gap or total.gap, found.is_empty and not total.is_checked
             if overflowed := [rank for rank in ranks if total.has_overflowed(results[rank])]:
                 found.nonfinite.setdefault("overflow", []).extend(overflowed)
-    repeats = {rank: _unlike(own.again[0], own.received[0]) for rank, own in enumerate(digests) if own.again}
+    repeats = {rank: _unlike(digests[rank].repeat[0], results[rank]) for rank in receivers if digests[rank].repeat}
     found.is_empty &= not repeats
     if not found.differences and (unlike := [rank for rank, blocks in repeats.items() if blocks]):
         found.differences.append(Difference("unrepeatable", unlike, repeats[unlike[0]]))
     return found
+
+
+def _changed_inputs(digests: Sequence[Digests], ignored: Collection[int]) -> Iterator[Difference]:
+    for rank, own in enumerate(digests):
+        if own.sent_after and rank not in ignored:
+            blocks = {block for pair in zip(own.sent, own.sent_after, strict=True) for block in _unlike(*pair)}
+            if blocks:
+                yield Difference("input-changed", [rank], sorted(blocks))
 
 
 def _unlike(these: Rows, those: Rows) -> list[int]:
@@ -166,16 +194,32 @@ def rounding_bound(dtype: str, op: str, ranks: int) -> float:
 class _Sum:
     """What one slot of a reduction's result must satisfy, block by block."""
 
-    def __init__(self, call: Signature, inputs: Rows, elements: int) -> None:
+    def __init__(self, call: Signature, inputs: Rows, elements: int, weights: Weights) -> None:
         """`inputs` has a row for each rank."""
         self._inputs, self._dtype, self._peak = inputs, call.dtype, inputs["peak"].sum(0)
         self._is_finite = self._is_summed = self._must_be_nan = np.zeros(inputs.shape[1], bool)
-        self.gap: str | None = "only sums and float averages can be held against their inputs"
+        self._weights = weights
+        self._exact: Rows | None = None
+        self.gap: str | None = f"a {call.op} of {call.dtype} cannot be held against its inputs"
+        if call.op in _ELEMENTWISE and elements > LANES:
+            self.gap = f"a {call.op} of more than {LANES} elements cannot be held against its inputs"
         if call.dtype in INTEGER_BITS and call.op == "sum":
             self.gap, self._is_summed = None, ~self._is_summed
         elif call.dtype in FLOATS and call.op in ("sum", "avg", "min", "max"):
             self._bound_floats(call.op, elements)
-        self.is_checked = bool(self._is_summed.any())
+        if not elements:
+            self.gap = None
+        elif call.op in _ELEMENTWISE and elements <= LANES and call.dtype in (*FLOATS, *INTEGER_BITS, "bool"):
+            self._find_exact_result(call.op, elements)
+        self.is_checked = bool(self._is_summed.any()) or self._exact is not None
+
+    def _find_exact_result(self, op: str, elements: int) -> None:
+        """Overflow flags and gradient norms are reduced like this."""
+        values = np.stack([self._weights.elements_of(rows, self._dtype, elements) for rows in self._inputs])
+        if self._dtype in FLOATS and np.isnan(values).any():
+            self.gap = NONFINITE_INPUTS  # libraries differ in what they make of it
+        elif self._dtype not in FLOATS or op in ("min", "max"):
+            self.gap, self._exact = None, _ELEMENTWISE[op].reduce(values)
 
     def _bound_floats(self, op: str, elements: int) -> None:
         inputs, ranks, form = self._inputs, len(self._inputs), FLOATS[self._dtype]
@@ -187,13 +231,11 @@ class _Sum:
         if op in ("min", "max"):
             return
         self._must_be_nan = np.isnan(norms)
-        if (bound := rounding_bound(self._dtype, op, ranks)) >= 1:
-            self.gap = f"a sum of {self._dtype} over {ranks} ranks may round by more than its own size"
+        too_coarse = f"in {self._dtype} over {ranks} ranks, rounding could hide the loss of a rank's share"
+        if share >= 1:
+            self.gap = too_coarse
             return
         self._is_summed = self._is_finite
-        self.gap = None if self._is_finite.all() else "NaN, infinity or an overflow left their sums open"
-        if bound * math.sqrt(ranks) > 0.5:  # unrelated inputs add up to only the root of their number
-            self.gap = f"in {self._dtype} over {ranks} ranks, rounding could hide a zeroed block; --twice helps"
         lengths = np.minimum(BLOCK, elements - BLOCK * np.arange(len(norms)))
         root = np.sqrt(lengths)
         own_error = root**3 * 2.0**-51 * norms  # of the digests' sums in float64
@@ -201,6 +243,15 @@ class _Sum:
         deviations = np.minimum(np.sqrt(np.ceil(lengths / LANES)), _DEVIATIONS)
         self._allowed = deviations * (share * scale * norms + root * underflow) + own_error
         self._totals = scale * inputs["totals"].sum(0)
+        # A sum counts as checked in full only if the loss of any one rank's share would be twice the allowed error.
+        shares = np.sqrt(inputs["squares"])
+        smallest_share = np.where(shares > _NEGLIGIBLE_SHARE * norms / ranks, shares, np.inf).min(0)
+        if not self._is_finite.all():
+            self.gap = NONFINITE_INPUTS
+        elif (2 * self._allowed > scale * smallest_share).any():
+            self.gap = too_coarse
+        else:
+            self.gap = None
 
     def has_overflowed(self, result: Rows) -> bool:
         if self._dtype not in FLOATS or self._is_finite.all():
@@ -208,23 +259,33 @@ class _Sum:
         return bool((_is_nonfinite(result) & ~self._is_finite & ~_is_nonfinite(self._inputs).any(0)).any())
 
     def fault_in(self, result: Rows) -> tuple[WrongKind, list[int]] | None:
-        if self._dtype in FLOATS:
-            if (appeared := self._is_finite & _is_nonfinite(result)).any():
-                return "nan", np.flatnonzero(appeared).tolist()
-            wrong = (self._is_finite & (result["peak"] > self._peak)) | (
-                self._must_be_nan & ~np.isnan(result["squares"])
-            )
+        """Gives the kind of fault in one rank's result, and the blocks that show it."""
+        if self._dtype in FLOATS and (appeared := self._is_finite & _is_nonfinite(result)).any():
+            return "nan", np.flatnonzero(appeared).tolist()
+        if self._exact is not None:
+            wrong = self._differs_from_exact(result, self._exact)
+        elif self._dtype in FLOATS:
+            wrong = self._is_finite & (result["peak"] > self._peak)
+            wrong |= self._must_be_nan & ~np.isnan(result["squares"])
             if self.is_checked:
                 wrong |= self._is_summed & (np.hypot.reduce(result["totals"] - self._totals, 1) > self._allowed)
         elif self.is_checked:
             bits = INTEGER_BITS[self._dtype]
-            excess = result["totals"][:, 0].view(np.int64) - self._inputs["totals"][..., 0].view(np.int64).sum(0)
+            excess = result["totals"].view(np.int64) - self._inputs["totals"].view(np.int64).sum(0)
             # Only where elements may have wrapped around are the higher bits of the digest free.
-            wrong = np.where(self._peak < 2.0 ** (bits - 1), excess, excess << 64 - bits) != 0
+            cannot_wrap = self._peak < 2.0 ** (bits - 1)
+            wrong = np.where(cannot_wrap[:, None], excess, excess << 64 - bits).any(1)
             wrong |= result["peak"] > self._peak * (1 + 1e-9)
         else:
             return None
         return ("wrong-sum", np.flatnonzero(wrong).tolist()) if wrong.any() else None
+
+    def _differs_from_exact(self, result: Rows, exact: Rows) -> Rows:
+        values = self._weights.elements_of(result, self._dtype, len(exact))
+        is_right = values == exact
+        if self._dtype in FLOATS:
+            is_right |= np.abs(values - exact) < 2 * FLOATS[self._dtype].tiny  # a device may flush denormals
+        return ~is_right.all(keepdims=True)
 
 
 def _reduced(total: _Sum, results: dict[int, Rows]) -> Iterator[Difference]:
@@ -240,19 +301,3 @@ def _reduced(total: _Sum, results: dict[int, Rows]) -> Iterator[Difference]:
         blocks = sorted({block for ranks in right[1:] for block in _unlike(results[right[0][0]], results[ranks[0]])})
         odd = right[len(right[0]) > len(right[1]) :]  # in a tie, nothing says who is wrong
         yield Difference("ranks-differ", sorted(rank for ranks in odd for rank in ranks), blocks)
-
-
-def catches_control(dtype: str, payload: bytes) -> bool:
-    """The host's digest of `control_memory`'s first slot, and then the device's of both."""
-    truth, intact, damaged = np.frombuffer(payload, SUMMED).reshape(3, -1)
-    slot = (CONTROL_ELEMENTS,)
-
-    def wrong_blocks(result: Rows, op: str | None) -> list[int]:
-        nothing = [np.zeros_like(truth)] if op else []
-        signatures = [Signature("reduce" if op else "broadcast", dtype, op, 0, slot, slot, "")] * 2
-        found = compare(signatures, [Digests([truth], [], []), Digests(nothing, [result], [])])
-        return [block for difference in found.differences for block in difference.blocks]
-
-    ops = [None, "sum"] if dtype in FLOATS or dtype in INTEGER_BITS else [None]
-    caught = wrong_blocks(damaged, None) == [0, 1] and all(1 in wrong_blocks(damaged, op) for op in ops)
-    return caught and not any(wrong_blocks(intact, op) for op in ops)

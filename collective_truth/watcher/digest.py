@@ -4,7 +4,7 @@ bits     the sum, modulo 2**64, of each element's bits times an odd weight. Any 
 squares  of floats, the sum of their squares; or anything, where they are only moved. It is NaN if one of them is.
 peak     the largest magnitude.
 totals   only in a reduction. Of floats, each lane's sum under random signs: one sum alone is too often small by chance.
-         Of other types the weighted sum, which adds up across ranks, and then zeros.
+         Of other types each lane's weighted sum, which adds up across ranks.
 """
 
 import ctypes
@@ -82,9 +82,12 @@ class Weights:
         # Changes to the top bits of two 64-bit words would cancel, so those are copied further down.
         bits = np.einsum("i,i", wide ^ wide >> 32 & 0xFFFFFFFF if element.size == 8 else wide, weights)
         if element.dtype not in FLOATS:
-            peak, totals = max(float(words.max()), -float(words.min())), np.zeros(LANES, np.int64)
-            totals[0] = np.einsum("i,i", wide, weights) if element.size == 8 and is_summed else bits
-            return (bits, 0.0, peak, totals.view(np.float64)) if is_summed else (bits, 0.0, peak)
+            peak = max(float(words.max()), -float(words.min()))
+            if not is_summed:
+                return bits, 0.0, peak
+            weighted = np.zeros(-(-len(words) // LANES) * LANES, np.int64)
+            np.multiply(wide, weights, out=weighted[: len(words)])
+            return bits, 0.0, peak, np.einsum("rl->l", weighted.reshape(-1, LANES)).view(np.float64)
         if element.dtype == "bfloat16":
             values = (words.astype(np.uint32) << 16).view(np.float32)
         else:
@@ -101,21 +104,10 @@ class Weights:
         squares = (values.reshape(8, 1, -1) @ values.reshape(8, -1, 1)).sum()
         return bits, squares, peak, columns.reshape(-1, LANES).sum(0)
 
-
-CONTROL_ELEMENTS = BLOCK + 1008
-"""A whole block and a part of one."""
-
-
-def control_memory(element: Element) -> Rows:
-    """Two slots of our own. The second has a lowest bit flipped in block 0, and a high one in block 1."""
-    random = np.random.default_rng()
-    if element.dtype in FLOATS:
-        values = random.uniform(0.25, 0.9, CONTROL_ELEMENTS) * random.choice((-1, 1), CONTROL_ELEMENTS)
-        is_truncated = element.dtype == "bfloat16"
-        words = values.astype(np.float32).view(np.int16)[1::2] if is_truncated else values.astype(element.dtype)
-    else:
-        words = np.frombuffer(random.bytes(CONTROL_ELEMENTS * element.size), f"i{element.size}")
-    memory = np.stack([words, words]).view(f"i{element.size}")
-    memory[1, random.integers(BLOCK)] ^= 1
-    memory[1, random.integers(BLOCK, CONTROL_ELEMENTS)] ^= 1 << 8 * element.size - 2
-    return memory
+    def elements_of(self, rows: Rows, dtype: str, count: int) -> Rows:
+        """Recovers the elements of a reduction's slot that has at most one in each lane. Floats come as float64."""
+        totals = rows["totals"][0, :count]
+        if dtype in FLOATS:
+            return totals * self._signs[:count]
+        inverses = np.array([pow(int(weight), -1, 2**64) for weight in self._weights[:count]], np.uint64)
+        return (totals.view(np.uint64) * inverses).astype(dtype)

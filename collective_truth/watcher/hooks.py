@@ -1,33 +1,47 @@
 """Where watching meets torch: a kernel before each c10d operator, and a wrapper around each way of waiting."""
 
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, _create_work_from_future  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
+    Backend,
+    _create_work_from_future,
+    _SymmetricMemory,
+)
 from torch.utils._pytree import tree_map_only
 
-from collective_truth.watcher import flights
-from collective_truth.watcher.callers import calling_frame, op_of, site_of, waiter_of
-from collective_truth.watcher.flights import OVERLAPPING, Flight, spans_of
-from collective_truth.watcher.operators import OPERATORS, Operator, Part, Place, element_of
-from collective_truth.watcher.recorder import Group, Recorder, Stream, is_capturing, is_sampled
-from collective_truth.watcher.wire import BARRIER, CAPTURED, POINT_TO_POINT, RAISED, Signature
+from collective_truth.watcher import waits
+from collective_truth.watcher.buffers import copy_alike
+from collective_truth.watcher.callers import calling_frame, is_under_a_watched_operator, op_of, waiter_of
+from collective_truth.watcher.issuing import Issuer, Repeat, obstacle_in
+from collective_truth.watcher.operators import OPERATORS, Operator
+from collective_truth.watcher.recorder import is_sampled
+from collective_truth.watcher.wire import RAISED
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-recorder: Recorder | None = None
+_BACKEND_CALLS = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "alltoall", "alltoall_base"),
+    *("allgather", "allgather_coalesced", "_allgather_base", "reduce_scatter", "_reduce_scatter_base"),
+    *("all_gather_single", "reduce_scatter_single", "all_to_all_single", "send", "recv", "recv_anysource"),
+)
+"""The methods by which a job can call a group's backend without the dispatcher."""
+
+issuer: Issuer | None = None
+"""It is None while this process is not being watched."""
 libraries: list[Any] = []
 """torch keeps our kernels while these live."""
 _sums_made: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
 """By group and type of device."""
-
-Twin = tuple[Sequence[Any], Any]
-"""The copied tensors of a call's second making, and its Work."""
+_estimating: set[int] = set()
+"""The threads whose calls the library only times, and never makes."""
 
 
 def _outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,77 +73,28 @@ def _work_in(result: Any) -> Any:
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
-def _stream_of(own: Recorder, operator: Operator, group: Group, part: Part, args: Sequence[Any]) -> Stream | None:
-    if operator.tag is None:
-        return own.stream(group)
-    tag = 0 if group.backend.startswith(("nccl", "rccl")) else args[operator.tag]  # they pair messages by order alone
-    if operator.peer is None:
-        group.tags_from_anyone.add(tag)
-    # After a message from anyone, this rank no longer knows how many it has had from each.
-    if operator.peer is None or args[operator.peer] == group.me or (part.received and tag in group.tags_from_anyone):
-        return None
-    peer = args[operator.peer]
-    return own.stream(group, (group.me, peer, tag) if part.sent else (peer, group.me, tag))
-
-
-def _obstacle(tensor: torch.Tensor) -> str | None:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return "their tensors are sparse"
-    if tensor.is_cpu:
-        return None
-    if not tensor.is_cuda:
-        return f"there is no digest for {tensor.device.type} devices"
-    return CAPTURED if is_capturing(tensor.device) else None
-
-
-def _overlap(flight: Flight, parts: Sequence[Part]) -> str | None:
-    """NCCL runs a group's calls in order, so a job may chain them with no wait. Our digests cannot come in between."""
-    flight.written = [span for part in parts for span in spans_of(part.received)]
-    read = [span for part in parts for span in spans_of(part.sent)] if flight.group.unwaited else []
-    for earlier in flight.group.unwaited:
-        if earlier.writes_to(flight.written):
-            earlier.abandon(OVERLAPPING)
-    return OVERLAPPING if any(earlier.writes_to(read) for earlier in flight.group.unwaited) else None
-
-
-def _take_off(own: Recorder, name: str, args: Sequence[Any], tensor: torch.Tensor, twin: Twin | None) -> Flight | None:
-    operator = OPERATORS[name]
-    if (group := own.group(dist.ProcessGroup.unbox(args[operator.group]), device := tensor.device)) is None:
-        return None
-    caller, root = calling_frame(), None if operator.root is None else args[operator.root]
-    place = Place(len(group.ranks), root in (None, group.me))
-    try:
-        parts = operator.parts(place, *args)
-        stream = _stream_of(own, operator, group, parts[0], args)
-    except IndexError:  # torch is about to refuse these arguments
-        return None
-    if stream is None:
-        return None
-    op, site = None if operator.op is None else op_of(args[operator.op], caller), site_of(caller)
-    flight = Flight(own, group, device, waiter_of(name, caller), operator.call == POINT_TO_POINT, operator.group == 1)
-    obstacle = _obstacle(tensor) or _overlap(flight, parts)
-    for part in parts:
-        sent, received = (tuple(size for _, slots in side for size in slots) for side in part)
-        dtype = "" if operator.call == BARRIER else element_of((part.sent or part.received)[0][0].dtype).dtype
-        call = own.announce(stream, Signature(operator.call, dtype, op, root, sent, received, site))
-        flight.announced.append(call)
-        if own.begin(call, part, obstacle):
-            flight.calls.append(call)
-    if twin:
-        copies, flight.twin = twin
-        for call, part in zip(flight.announced, operator.parts(place, *copies), strict=True):
-            call.again = part.received
-    flight.flush()
-    return flight
-
-
 def _count_of_sums(operator: Operator, args: Sequence[Any], tensor: torch.Tensor) -> Counter[str] | None:
     """None unless this call may be made twice."""
-    if operator.op is None or not tensor.is_floating_point() or _obstacle(tensor) or flights.is_coalescing():
+    if operator.op is None or not tensor.is_floating_point() or obstacle_in(tensor) or waits.is_coalescing():
         return None
     if op_of(args[operator.op], calling_frame()) not in ("sum", "avg", "premul_sum"):
         return None
     return _sums_made.setdefault(dist.ProcessGroup.unbox(args[operator.group]), Counter())
+
+
+def _repeat_if_due(
+    twice: int, sums: int, operator: Operator, args: Sequence[Any], make_call: Callable[..., Any]
+) -> Repeat | None:
+    """Makes the call on copies, if it is one of those that --twice samples.
+
+    Whatever else has failed, every rank must make the same calls twice, or they would pair with the job's own. So
+    `sums` counts only calls that were made, and errors here are raised in the job.
+    """
+    if not is_sampled(sums + 1, twice):
+        return None
+    with torch._C._DisableTorchDispatch():
+        copies = tree_map_only(torch.Tensor, copy_alike, args[: operator.group])
+    return Repeat(_work_in(make_call(*copies, *args[operator.group :])), copies)
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -138,34 +103,89 @@ def _kernel(name: str) -> Callable[..., Any]:
     is_async = next((at for at, each in enumerate(names) if each in ("async_op", "asyncOp")), len(names))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call, own = partial(overload.redispatch, keys & _BELOW, **kwargs), recorder
-        if own is None or (tensor := _first_tensor(args[: operator.group])) is None or tensor.is_meta:
-            return call(*args)
-        # Whatever else has failed, every rank must make the same calls twice, or they would pair with the job's own.
-        # So this counts only calls that were made, and its errors are raised in the job.
-        sums, twin = _count_of_sums(operator, args, tensor) if own.twice else None, None
-        if own.twice and sums is not None and is_sampled(sums[tensor.device.type] + 1, own.twice):
-            with torch._C._DisableTorchDispatch():
-                copies = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), args[: operator.group])
-            twin = copies, _work_in(call(*copies, *args[operator.group :]))
-        flight = own.guarded(_take_off, own, name, args, tensor, twin)
-        try:
-            result = call(*args)
-        except Exception:
-            for each in flight.announced if flight else ():
-                own.pass_over(each, RAISED)
-            raise
-        if sums is not None:
-            sums[tensor.device.type] += 1
+        make_call = partial(overload.redispatch, keys & _BELOW, **kwargs)
+        own = issuer
+        if own is None or threading.get_ident() in _estimating:
+            return make_call(*args)
+        tensor = _first_tensor(args[: operator.group])
+        if tensor is None or tensor.is_meta:
+            return make_call(*args)
+        recorder, caller = own.recorder, calling_frame()
+        target = recorder.guarded(own.target_of, operator, args, tensor.device)
+        sums = _count_of_sums(operator, args, tensor) if recorder.twice else None
+        with target.sequence.lock if target else nullcontext():
+            repeat = None
+            if recorder.twice and sums is not None:
+                repeat = _repeat_if_due(recorder.twice, sums[tensor.device.type], operator, args, make_call)
+            pending = recorder.guarded(own.begin, target, name, args, tensor, caller, repeat) if target else None
+            try:
+                result = make_call(*args)
+            except Exception:
+                for call in pending.announced if pending else ():
+                    recorder.pass_over(call, RAISED)
+                raise
+            if target and pending is None:
+                recorder.guarded(own.count_unusual_call, target, operator, tensor, caller)
+            if sums is not None:
+                sums[tensor.device.type] += 1
+        if pending is None:
+            return result
         is_blocking = args[is_async : is_async + 1] == (False,)
-        future = own.guarded(flights.follow, flight, _work_in(result), is_blocking) if flight else None
+        future = recorder.guarded(waits.follow, pending, _work_in(result), waiter_of(name, caller), is_blocking)
         return result if future is None else (result[0], _create_work_from_future(future).boxed())
 
     return kernel
 
 
 def _waiting_kernel(overload: Any, keys: Any, waited: Any) -> Any:
-    return flights.wait_on_tensors(partial(overload.redispatch, keys & _BELOW), waited)
+    return waits.wait_on_tensors(partial(overload.redispatch, keys & _BELOW), waited)
+
+
+# Each of these stands around the function of torch's that it is given.
+
+
+def _start_estimate(method: Callable[..., Any], *args: Any) -> Any:
+    """Inductor has the library time calls that it does not make, and that write nothing."""
+    result = method(*args)
+    _estimating.add(threading.get_ident())
+    return result
+
+
+def _end_estimate(method: Callable[..., Any], *args: Any) -> Any:
+    _estimating.discard(threading.get_ident())
+    return method(*args)
+
+
+def _synchronize(method: Callable[..., Any], *args: Any) -> Any:
+    result = method(*args)
+    if own := issuer:
+        own.recorder.guarded(waits.wait_for_device, own.recorder, partial(method, *args))
+    return result
+
+
+def _register_group(method: Callable[..., Any], name: str, process_group: Any) -> Any:
+    result = method(name, process_group)
+    if own := issuer:
+        own.recorder.guarded(own.recorder.bypasses.note_group, name, process_group)
+    return result
+
+
+def _call_backend(method: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
+    if (own := issuer) and backend.size() > 1 and not is_under_a_watched_operator():
+        own.recorder.bypasses.tell("called a group's backend directly")
+    return method(backend, *args, **kwargs)
+
+
+def _share_memory(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if own := issuer:
+        own.recorder.bypasses.tell("used torch's symmetric memory")
+    return method(*args, **kwargs)
+
+
+def _classes_from(base: type) -> Iterator[type]:
+    yield base
+    for subclass in base.__subclasses__():
+        yield from _classes_from(subclass)
 
 
 def register_kernels() -> None:
@@ -186,14 +206,25 @@ def register_kernels() -> None:
 def install() -> None:
     """For good. With no recorder, calls pass straight through."""
     register_kernels()
+    backends = list(_classes_from(Backend))
     wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
-        (dist.Work, "wait", flights.wait_on_work),
-        (dist.Work, "is_completed", flights.wait_on_work),
-        (dist.Work, "get_future", flights.future_of),
-        *((owner, "_start_coalescing", flights.start_coalescing) for owner in (dist.ProcessGroup, Backend)),
-        *((owner, "_end_coalescing", flights.end_coalescing) for owner in (dist.ProcessGroup, Backend)),
-        (dist, "_register_builtin_comm_hook", flights.builtin_hook),
+        (dist.Work, "wait", waits.wait_on_work),
+        (dist.Work, "is_completed", waits.wait_on_work),
+        (dist.Work, "get_future", waits.future_of),
+        *((owner, "_start_coalescing", waits.start_coalescing) for owner in (dist.ProcessGroup, Backend)),
+        *((owner, "_end_coalescing", waits.end_coalescing) for owner in (dist.ProcessGroup, Backend)),
+        (dist, "_register_builtin_comm_hook", waits.builtin_hook),
+        *((owner, "_start_time_estimate", _start_estimate) for owner in backends),
+        *((owner, "_end_time_estimate", _end_estimate) for owner in backends),
+        (torch._C, "_cuda_synchronize", _synchronize),
+        (torch._C, "_accelerator_synchronizeDevice", _synchronize),
+        (dist.distributed_c10d, "_register_process_group", _register_group),
+        *((Backend, name, _call_backend) for name in _BACKEND_CALLS),
+        (_SymmetricMemory, "rendezvous", _share_memory),
     ]
     for owner, name, wrapper in wrappers:
-        if method := getattr(owner, name, None):
-            setattr(owner, name, wraps(method, updated=())(_outside_the_compiler(partial(wrapper, method))))
+        if name in vars(owner):
+            method = getattr(owner, name)
+            wrapped = wraps(method, updated=())(_outside_the_compiler(partial(wrapper, method)))
+            is_static = isinstance(vars(owner)[name], staticmethod)
+            setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)

@@ -1,25 +1,27 @@
 """Watching from inside a rank: it begins with each default group, and ends with it or with the process."""
 
 import os
-import secrets
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
+from hashlib import sha256
+from itertools import count
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
 from collective_truth.errors import UsageError
-from collective_truth.watcher.link import Link, complain
-from collective_truth.watcher.wire import SETTINGS, Address, Kind, Settings, as_json, frame
+from collective_truth.watcher.link import Link
+from collective_truth.watcher.meeting import Meeting, report_unwatched
+from collective_truth.watcher.wire import SETTINGS, Address, Settings, as_json
 
 _PATIENCE = 20.0
 _links: list[Link] = []
 _is_on = False
+_worlds_without_a_store = count()
 
 
 def check_sampling(every: object, twice: object) -> None:
@@ -67,7 +69,9 @@ def start(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | Non
     global _is_on
     if _is_on:
         return
-    _is_on, update = True, c10d._update_default_pg
+    _is_on = True
+    update = c10d._update_default_pg
+    default_group = c10d._World.default_pg
 
     def begin() -> None:
         try:
@@ -75,14 +79,21 @@ def start(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | Non
             if c10d.is_initialized():
                 _join(c10d, settings, own_watcher)
         except Exception as error:
-            complain(f"watching could not begin: {type(error).__name__}: {error}")
+            report_unwatched(settings.address, f"watching could not begin: {type(error).__name__}: {error}")
 
     @wraps(update)
     def update_and_begin(group: Any) -> None:
         update(group)
         begin()
 
+    def set_and_begin(world: Any, group: Any) -> None:
+        """torchcomms sets the default group directly. A job that we already watch may do so just for a while."""
+        default_group.fset(world, group)
+        if not _links and sys._getframe(1).f_code is not update.__code__:
+            begin()
+
     c10d._update_default_pg = update_and_begin
+    c10d._World.default_pg = default_group.setter(set_and_begin)
     os.register_at_fork(after_in_child=partial(_leave, forked=True))
     begin()
 
@@ -91,59 +102,43 @@ def _leave(forked: bool = False) -> None:
     while _links:
         from collective_truth.watcher import hooks
 
-        hooks.recorder, link = None, _links.pop()
+        link = _links.pop()
+        issuer, hooks.issuer = hooks.issuer, None
         if forked:
             link.disown()
-        else:
-            link.close(raised=hasattr(sys, "last_value"))
-            # Gloo's threads need the GIL to drop a tensor that we have seen, and older releases hold it to end them.
-            time.sleep(0.1)
+            continue
+        if issuer:
+            issuer.recorder.guarded(issuer.recorder.bypasses.finish)
+        link.close(raised=hasattr(sys, "last_value"))
+        # Gloo's threads need the GIL to drop a tensor that we have seen, and older releases hold it to end them.
+        time.sleep(0.1)
 
 
 def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | None]) -> None:
     from collective_truth.watcher import hooks
-    from collective_truth.watcher.flights import is_receiving
+    from collective_truth.watcher.groups import has_private_store
+    from collective_truth.watcher.issuing import Issuer
     from collective_truth.watcher.recorder import Recorder
 
-    rank, size, store = c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store()
     if c10d.get_backend() == "fake":
         return
     hooks.install()
-    # A launcher's store outlives the job's restarts, and its default groups.
-    prefix = f"collective-truth/{size}/{store.add(f'collective-truth/{size}/rank-{rank}', 1)}"
-    world = store.compare_set(f"{prefix}/world", "", secrets.token_hex(8))
-    if rank == 0 and (address := own_watcher()):
-        is_here = address.hosts[0] == socket.gethostname() and "MASTER_ADDR" in os.environ
-        hosts = [*address.hosts, *([os.environ["MASTER_ADDR"]] if is_here else [])]
-        store.set(f"{prefix}/watcher", as_json(settings._replace(address=address._replace(hosts=hosts))))
-
-    def connect() -> socket.socket | None:
-        if not store.check([f"{prefix}/watcher"]):
-            return None
-        judge, own = Settings.parse(store.get(f"{prefix}/watcher")).address, settings.address
-        assert judge
-        hello = {"key": judge.key, "world": world.decode(), "rank": rank, "size": size, "host": socket.gethostname()}
-        if own and own.key != judge.key:
-            with suppress(OSError), own.connect() as connection:
-                connection.sendall(frame(Kind.FOLLOW, as_json({"key": own.key, "address": judge})))
-                hello["follower"] = f"{own.hosts[0]}:{own.port}"
-        connection = judge.connect()
-        connection.sendall(frame(Kind.HELLO, as_json(hello)))
-        return connection
-
-    twice = settings.twice if settings.twice and _all_agree(store, f"{prefix}/twice/{settings.twice}", size) else None
-    _links.append(link := Link(connect))
+    rank, size = c10d.get_rank(), c10d.get_world_size()
+    own = own_watcher() if rank == 0 else settings.address
+    world = _world_by_launcher(own) if has_private_store(c10d._get_default_group()) else None
+    meeting = Meeting(c10d._get_default_store(), rank, size, own, world)
+    # A call that only some ranks made twice would hang the job.
+    twice = settings.twice if settings.twice and meeting.all_agree(f"twice/{settings.twice}") else None
+    _links.append(link := Link(meeting))
     # Unlike atexit, this also runs in a child of multiprocessing.
     Finalize(None, _leave, exitpriority=1)
-    hooks.recorder = Recorder(link, world, settings.every, twice, is_receiving)
+    recorder = Recorder(link, meeting.world, settings.every, twice)
     if twice != settings.twice:
-        hooks.recorder.fail("no call was made twice, since not every rank was asked to")
+        recorder.fail("no call was made twice, since not every rank was asked to")
+    hooks.issuer = Issuer(recorder)
 
 
-def _all_agree(store: Any, key: str, size: int) -> bool:
-    """A call that only some ranks made twice would hang the job. The first rank to decide does so for all."""
-    deadline, arrived = time.monotonic() + _PATIENCE, store.add(key, 1)
-    while arrived < size and time.monotonic() < deadline:
-        time.sleep(0.02)
-        arrived = store.add(key, 0)
-    return store.compare_set(f"{key}/agreed", "", str(arrived >= size)) == b"True"
+def _world_by_launcher(own: Address | None) -> bytes:
+    """Names a default group whose ranks share no store, by what their launcher gave them all."""
+    launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")]
+    return sha256(as_json([own and own.key, launch, next(_worlds_without_a_store)])).hexdigest()[:16].encode()

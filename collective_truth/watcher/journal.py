@@ -1,10 +1,12 @@
 """A watched job's run folder. Its journal is replaced whole each time, so it does not grow as the job goes on."""
 
+import os
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 
 import msgspec
@@ -15,7 +17,7 @@ from collective_truth.analysis.verdict import judge
 from collective_truth.analysis.watch import ARM
 from collective_truth.backends import BACKENDS, backend_for
 from collective_truth.errors import UsageError
-from collective_truth.evidence.folder import JOURNAL, claim, new_header
+from collective_truth.evidence.folder import HEADER, JOURNAL, claim, new_header, require_unused
 from collective_truth.evidence.reader import Evidence
 from collective_truth.evidence.sources import SEAL, seal
 from collective_truth.machine.host import host_fingerprint
@@ -28,11 +30,24 @@ from collective_truth.report.document import printable
 from collective_truth.watcher.judge import Judge
 
 Record = Watched | JobEnded | Stopped
+_MOST_FAILURES = 8
+
+
+def unused_folder(wanted: Path) -> Path:
+    """Gives that folder, or else `NAME.2` and so on. A requeued job names the same one again, and must still start."""
+    named = Path(os.path.abspath(wanted)) if wanted.name in ("", "..") else wanted
+    for folder in chain([wanted], (Path(f"{named}.{number}") for number in count(2))):
+        with suppress(UsageError):
+            require_unused(folder)
+            break
+    return folder
 
 
 class Journal:
     def __init__(self, folder: Path, watch: Watch) -> None:
-        self._folder, self._watch, self._portable = folder, watch, Portable()
+        self._wanted, self._folder = folder, unused_folder(folder)
+        self._watch, self._portable = watch, Portable()
+        self._is_claimed = False
         self._secrets = Secrets.around((), LIBRARY_PREFIXES)
         self._header: Header | None = None
         self._records: list[Record] = []
@@ -48,7 +63,8 @@ class Journal:
         return host_fingerprint()
 
     def fail(self, reason: str) -> None:
-        self._failures.append(Stopped(self._secrets(reason), []))
+        if len(self._failures) < _MOST_FAILURES:
+            self._failures.append(Stopped(self._secrets(reason), []))
 
     def end(self, code: int | None) -> None:
         self.has_ended, self._code = True, code
@@ -89,11 +105,13 @@ class Journal:
 
     def _write(self, records: list[Record], is_last: bool = False) -> None:
         self._header = self._header or self._new_header([each for each in records if isinstance(each, Watched)])
-        self._records, draft = records, self._folder / f".{JOURNAL}.{socket.gethostname()}.{id(self)}"
+        self._records = _distinct(records)
+        draft_name = f".{JOURNAL}.{socket.gethostname()}.{id(self)}"
         try:
-            claim(self._folder, self._header)
+            self._claim(self._header)
+            draft = self._folder / draft_name
             if not (self._folder / SEAL).exists():  # on a shared disk, another node's watcher may have finished it
-                draft.write_text(self._portable("".join(map(to_line, records))), "utf-8", "replace")
+                draft.write_text(self._portable("".join(map(to_line, self._records))), "utf-8", "replace")
                 draft.rename(self._folder / JOURNAL)
                 if is_last:
                     seal(self._folder)
@@ -101,7 +119,23 @@ class Journal:
         except (OSError, UsageError) as error:
             self._write_error = str(error)
             with suppress(OSError):
-                draft.unlink()
+                (self._folder / draft_name).unlink()
+
+    def _claim(self, header: Header) -> None:
+        try:
+            claim(self._folder, header)
+        except UsageError:
+            if self._is_claimed or not (self._folder / HEADER).exists():
+                raise
+            # Another job has taken the folder since this one began.
+            self._folder = unused_folder(self._wanted)
+            claim(self._folder, header)
+        if not self._is_claimed and self._folder != self._wanted:
+            print(
+                printable(f"collective-truth: {self._wanted} is taken, so the folder is {self._folder}"),
+                file=sys.stderr,
+            )
+        self._is_claimed = True
 
     def close(self, judges: Sequence[Judge], followed: int) -> Result:
         """The verdict does not depend on the disk, but is never clean without its evidence."""
@@ -112,10 +146,16 @@ class Journal:
         else:
             adopted = (record for _, records in self._adopted for record in records)
             records = [*self._worlds(judges), *adopted, *self._failures, JobEnded(self._code), *self.endings]
-        # Two nodes' endings may be alike, and a journal's lines may not.
-        self._write(list({to_line(record): record for record in records}.values()), is_last=True)
+        self._write(records, is_last=True)
         assert self._header
         problems = [f"the run folder could not be written: {self._write_error}"] if self._write_error else []
         if problems:
             print(printable(f"collective-truth: {problems[0]}"), file=sys.stderr)
         return judge(Evidence(self._folder, self._header, not problems, list(self._records), problems=problems))
+
+
+def _distinct(records: Sequence[Record]) -> list[Record]:
+    """A journal's lines may not be alike. Restarts are numbered so that all stay, and other repeats say nothing new."""
+    restarts = count()
+    numbered = (replace(each, restart=next(restarts)) if isinstance(each, Watched) else each for each in records)
+    return list({to_line(record): record for record in numbered}.values())

@@ -64,9 +64,9 @@ def _block(  # type: ignore[no-untyped-def]  # Triton reads annotations as the t
     if value is not None:
         total_words = tl.sum(tl.reshape(total, [columns // lanes, lanes]), 0).to(tl.int64, bitcast=True)
     elif width == 64:
-        total_words = tl.where(lane == 0, tl.sum(linear * column_weight), 0)
+        total_words = tl.sum(tl.reshape(linear * column_weight, [columns // lanes, lanes]), 0)
     else:
-        total_words = tl.where(lane == 0, bits_word, 0)
+        total_words = tl.sum(tl.reshape(bits * column_weight, [columns // lanes, lanes]), 0)
     squares_word, peak_word = tl.sum(squares).to(tl.int64, bitcast=True), tl.max(peak).to(tl.int64, bitcast=True)
     tl.store(out, bits_word)
     tl.store(out + 1, squares_word)

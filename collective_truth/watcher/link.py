@@ -1,11 +1,10 @@
 """A rank's connection to the watcher. Nothing here ever waits on it for long, or lets its trouble reach the job."""
 
 import socket
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from collective_truth.watcher.wire import Kind, as_json, frame
 
 if TYPE_CHECKING:
     from collective_truth.watcher.device import Promised
+    from collective_truth.watcher.meeting import Meeting
 
 _MOST_BEHIND = 32 << 20
 """Bytes that the watcher has yet to take. Beyond this, calls go unreported."""
@@ -22,31 +22,33 @@ _TICK, _PULSE = 0.1, 5.0
 
 
 class Link:
-    def __init__(self, connect: Callable[[], socket.socket | None]) -> None:
-        """`connect` says hello, or gives None while it does not know to whom."""
+    def __init__(self, meeting: "Meeting") -> None:
         self.is_alive = True
+        self._meeting = meeting
         self._socket: socket.socket | None = None
-        self._unsent, self._unreported = bytearray(), 0
+        self._unsent = bytearray()
+        self._unreported: dict[int, int] = {}
+        """For each sequence, the number of the last call that there was no room for."""
         self._awaited: deque[tuple[Kind, int, int, list[bytes | Promised]]] = deque()
         self._lock, self._closing, self._ready = threading.RLock(), threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._serve, args=[connect], name="collective-truth", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="collective-truth", daemon=True)
         self._thread.start()
         self._ready.wait(_PATIENCE)
 
-    def send(self, kind: Kind, payload: bytes = b"", stream: int = 0, number: int = 0) -> None:
+    def send(self, kind: Kind, payload: bytes = b"", subject: int = 0, number: int = 0) -> None:
         with self._lock:
             if len(self._unsent) >= _MOST_BEHIND and kind in (Kind.ISSUED, Kind.DONE, Kind.UNSEEN):
-                self._unreported += kind == Kind.ISSUED
+                self._unreported[subject] = max(number, self._unreported.get(subject, 0))
             elif self.is_alive:
-                self._unsent += frame(kind, payload, stream, number)
+                self._unsent += frame(kind, payload, subject, number)
 
-    def send_digests(self, kind: Kind, pieces: "Sequence[bytes | Promised]", stream: int = 0, number: int = 0) -> None:
+    def send_digests(self, kind: Kind, pieces: "Sequence[bytes | Promised]", subject: int = 0, number: int = 0) -> None:
         """As soon as all the pieces are there."""
         there = [piece for piece in pieces if isinstance(piece, bytes)]
         if len(there) == len(pieces):
-            self.send(kind, b"".join(there), stream, number)
+            self.send(kind, b"".join(there), subject, number)
         elif self.is_alive:
-            self._awaited.append((kind, stream, number, list(pieces)))
+            self._awaited.append((kind, subject, number, list(pieces)))
 
     def flush(self) -> None:
         """What the kernel has taken outlives this process."""
@@ -66,22 +68,22 @@ class Link:
         self._unsent.clear()
         self._awaited.clear()
         self._ready.set()
-        complain(f"this rank cannot reach the watcher ({error})")
+        self._meeting.give_up(f"it cannot reach the watcher ({error})")
 
     def _collect(self) -> None:
         for _ in range(len(self._awaited)):
-            kind, stream, number, pieces = self._awaited.popleft()
+            kind, subject, number, pieces = self._awaited.popleft()
             with suppress(LookupError):
                 for at, piece in enumerate(pieces):
                     if (rows := piece if isinstance(piece, bytes) else piece.arrived()) is None:
                         break
                     pieces[at] = rows
-                self.send_digests(kind, pieces, stream, number)
+                self.send_digests(kind, pieces, subject, number)
 
-    def _serve(self, connect: Callable[[], socket.socket | None]) -> None:
+    def _serve(self) -> None:
         try:
             pause = 0.01
-            while (connection := connect()) is None:
+            while (connection := self._meeting.connect()) is None:
                 if self._closing.wait(pause := min(1.0, 1.2 * pause)):
                     return
             connection.setblocking(False)
@@ -93,6 +95,7 @@ class Link:
                     pulsed = time.monotonic()
                 self._collect()
                 self.flush()
+                self._meeting.admit_other_hosts()
         except Exception as error:
             self._give_up(error)
 
@@ -101,11 +104,13 @@ class Link:
         deadline = time.monotonic() + _PATIENCE
         self._thread.join(_PATIENCE)
         if self._socket is None:
+            if self.is_alive:
+                self._meeting.give_up("it never found rank 0's watcher")
             return
         while self._awaited and time.monotonic() < deadline:
             time.sleep(0.005)
             self._collect()
-        self.send(Kind.GOODBYE, as_json([raised, self._unreported]))
+        self.send(Kind.GOODBYE, as_json([raised, list(self._unreported.items())]))
         with self._lock, self._socket, suppress(OSError):
             self._socket.settimeout(_PATIENCE)
             self._socket.sendall(self._unsent, socket.MSG_NOSIGNAL)
@@ -116,8 +121,3 @@ class Link:
         self.is_alive = False
         if self._socket:
             self._socket.close()
-
-
-def complain(what: str) -> None:
-    with suppress(Exception):
-        print(f"collective-truth: {what}. The job goes on, unwatched.", file=sys.stderr, flush=True)

@@ -1,16 +1,12 @@
 """torch's c10d operators, one row each: which of their tensors are sent and which received, in what slots."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from collective_truth.watcher.digest import Element
+from collective_truth.watcher.buffers import Slots
 from collective_truth.watcher.wire import BARRIER, POINT_TO_POINT
-
-Slots = tuple[torch.Tensor, tuple[int, ...]]
-"""A tensor, and the elements in each of the slots that lie in it."""
 
 
 class Part(NamedTuple):
@@ -35,13 +31,13 @@ class Operator(NamedTuple):
     root: int | None = None
     peer: int | None = None
     tag: int | None = None
+    single: int | None = None
+    """The list that should hold one tensor. With more, Gloo counts each as a rank of its own."""
 
-
-@cache
-def element_of(dtype: torch.dtype) -> Element:
-    """A complex number counts as two real ones, as it does for the library."""
-    real = dtype.to_real()
-    return Element(str(real).removeprefix("torch."), real.itemsize)
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the library may write where the inputs are. Gloo's reduce does so on every rank."""
+        return self.call in ("all_reduce", "reduce")
 
 
 def _cut(tensor: torch.Tensor, slots: int = 1, splits: Sequence[int] = ()) -> list[Slots]:
@@ -60,7 +56,7 @@ def _in_place(at: Place, tensors: Any, *_: Any) -> list[Part]:
 
 
 def _reduce(at: Place, tensors: Any, *_: Any) -> list[Part]:
-    return [Part(_each(tensors), _each(tensors) if at.is_root else [])]
+    return [Part(slots := _each(tensors), slots if at.is_root else [])]
 
 
 def _broadcast(at: Place, tensors: Any, *_: Any) -> list[Part]:
@@ -103,18 +99,18 @@ def _coalesced(single: Callable[..., list[Part]]) -> Callable[..., list[Part]]:
 
 # Where there is no root, every rank counts as one. A message is a broadcast from its sender.
 OPERATORS = {
-    "allreduce_": Operator("all_reduce", _in_place, 1, op=2),
+    "allreduce_": Operator("all_reduce", _in_place, 1, op=2, single=0),
     "allreduce_coalesced_": Operator("all_reduce", _in_place, 1, op=2),
-    "reduce_": Operator("reduce", _reduce, 1, op=2, root=3),
-    "broadcast_": Operator("broadcast", _broadcast, 1, root=2),
-    "allgather_": Operator("all_gather.list", _gather_lists, 2),
+    "reduce_": Operator("reduce", _reduce, 1, op=2, root=3, single=0),
+    "broadcast_": Operator("broadcast", _broadcast, 1, root=2, single=0),
+    "allgather_": Operator("all_gather.list", _gather_lists, 2, single=1),
     "allgather_coalesced_": Operator("all_gather.list", _gather_coalesced, 2),
     "_allgather_base_": Operator("all_gather.single", _gather_single, 2),
     "allgather_into_tensor_coalesced_": Operator("all_gather.single", _coalesced(_gather_single), 2),
-    "gather_": Operator("gather", _gather_lists, 2, root=3),
+    "gather_": Operator("gather", _gather_lists, 2, root=3, single=1),
     "gather_into_tensor_": Operator("gather", _gather_single, 2, root=3),
-    "scatter_": Operator("scatter", _scatter_lists, 2, root=3),
-    "reduce_scatter_": Operator("reduce_scatter.list", _scatter_lists, 2, op=3),
+    "scatter_": Operator("scatter", _scatter_lists, 2, root=3, single=0),
+    "reduce_scatter_": Operator("reduce_scatter.list", _scatter_lists, 2, op=3, single=0),
     "_reduce_scatter_base_": Operator("reduce_scatter.single", _scatter_single, 2, op=3),
     "reduce_scatter_tensor_coalesced_": Operator("reduce_scatter.single", _coalesced(_scatter_single), 2, op=3),
     "alltoall_": Operator("all_to_all.list", _all_to_all, 2),

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from collective_truth.analysis.result import Result
 from collective_truth.analysis.watch import disagreement_sentence, finding_sentence
@@ -17,6 +18,7 @@ from collective_truth.records.watch import Disagreement, JobEnded, Watch, Watche
 from collective_truth.report.document import printable
 from collective_truth.watcher.journal import Journal
 from collective_truth.watcher.judge import Judge
+from collective_truth.watcher.listener import Listener, keep_alive
 from collective_truth.watcher.wire import Address, Frame, Kind, Settings, as_json, frame, take_frames
 
 TICK = 0.05
@@ -26,6 +28,7 @@ _GRACE = 30.0
 """After this node's job has ended: for which others may be silent; or, if it failed, may go on at all."""
 _LONGEST_HELLO, _AT_A_TIME = 1 << 16, 1 << 18
 _TOLD_AT_ONCE = 5
+_SECONDS_FOR_HELLO = 10.0
 
 
 @dataclass
@@ -36,23 +39,27 @@ class _Peer:
     rank: int = 0
     is_followed: bool = False
     """It is another watcher, which we have asked for its records."""
+    connected_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_stranger(self) -> bool:
+        """Whether it has yet to show the key."""
+        return not (self.judge or self.is_followed)
 
 
 class Server:
     def __init__(self, out: Path, watch: Watch) -> None:
-        # Only the launcher knows whether ranks will come from other hosts. Nothing is taken without the key.
-        self._listener = socket.create_server(("", 0), backlog=4096)
-        self._listener.setblocking(False)
-        self._address = Address([socket.gethostname()], self._listener.getsockname()[1], secrets.token_hex(16))
+        self._selector = selectors.DefaultSelector()
+        self.listener = Listener(self._selector)
+        self._address = self.listener.address
         self.settings = Settings(self._address, watch.every, watch.twice)
-        self._selector, self._journal = selectors.DefaultSelector(), Journal(out, watch)
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._journal = Journal(out, watch)
         self._judges: dict[str, Judge] = {}
         self._followed: dict[str, Address] = {}
         """By key: the watchers to which this node's ranks report."""
         self._followers: dict[str, socket.socket | None] = {}
         """The watchers whose ranks report to us, once they have asked for the records."""
-        self._heard = self._saved = time.monotonic()
+        self._heard = self._saved = self._swept = time.monotonic()
         self._told, self._is_broken = 0, False
 
     @property
@@ -62,12 +69,15 @@ class Server:
     def turn(self) -> bool:
         """Takes some of what has come. True if there may be more. Whatever goes wrong here, the job goes on."""
         try:
-            ready, is_behind = self._selector.select(0), False
-            for key, _ in ready:
-                is_behind |= self._read(key.data) if key.data else self._accept()
+            is_behind = False
+            for key, _ in self._selector.select(0):
+                is_behind |= self._read(key.data) if key.data else self._accept(cast(socket.socket, key.fileobj))
             if time.monotonic() > self._saved + _SAVE_SECONDS and self._heard > self._saved:
-                self._journal.save(list(self._judges.values()))
-                self._saved = time.monotonic()
+                self._save()
+            if time.monotonic() > self._swept + 1:
+                self._drop_idle_strangers()
+            if not (self._journal.has_ended or self._peers):
+                self.listener.look_for_remote_launcher()
             return is_behind
         except Exception as error:
             self._journal.fail(f"the watcher failed: {type(error).__name__}: {error}")
@@ -77,9 +87,21 @@ class Server:
                 key.fileobj.close()  # type: ignore[union-attr]
             return False
 
-    def _accept(self) -> bool:
+    def _save(self) -> None:
+        self._journal.save(list(self._judges.values()))
+        self._saved = time.monotonic()
+
+    def _drop_idle_strangers(self) -> None:
+        self._swept = time.monotonic()
+        for peer in self._peers:
+            if peer.is_stranger and self._swept > peer.connected_at + _SECONDS_FOR_HELLO:
+                self._selector.unregister(peer.socket)
+                peer.socket.close()
+
+    def _accept(self, port: socket.socket) -> bool:
         with suppress(OSError):
-            connection, _ = self._listener.accept()
+            connection, _ = port.accept()
+            keep_alive(connection)
             self._selector.register(connection, selectors.EVENT_READ, _Peer(connection))
             return True
         return False
@@ -98,7 +120,7 @@ class Server:
                 break
         if peer.judge:
             self._heard = time.monotonic()
-        if not is_open or (len(peer.received) > _LONGEST_HELLO and not (peer.judge or peer.is_followed)):
+        if not is_open or (len(peer.received) > _LONGEST_HELLO and peer.is_stranger):
             self._selector.unregister(peer.socket)
             if peer.judge:
                 peer.judge.disconnect(peer.rank)
@@ -118,12 +140,16 @@ class Server:
         except (ValueError, KeyError, TypeError, RecursionError):
             return False
         if first.kind == Kind.FOLLOW:
-            self._followed[said["address"][2]] = Address(*said["address"])
+            self._followed[said["address"][-1]] = Address(*said["address"])
+        elif first.kind == Kind.LISTEN:
+            self.listener.admit_other_hosts()
+        elif first.kind == Kind.UNWATCHED:
+            self._journal.fail(said["what"])
         elif first.kind == Kind.FETCH:
             self._followers[said["follower"]] = peer.socket
             self._journal.endings.append(JobEnded(said["code"]))
         elif first.kind == Kind.HELLO:
-            judge = self._judges.get(said["world"]) or Judge(said["size"], self._tell)
+            judge = self._judges.get(said["world"]) or Judge(said["size"], said["world"].encode(), self._tell)
             self._judges[said["world"]] = judge
             if judge.greet(said["rank"], said["host"]):
                 peer.judge, peer.rank = judge, said["rank"]
@@ -134,10 +160,13 @@ class Server:
     def _tell(self, world: Watched, news: WrongResult | Disagreement) -> None:
         self._told += 1
         if self._told <= _TOLD_AT_ONCE:
-            is_wrong = isinstance(news, WrongResult)
-            said = finding_sentence(world, news) if is_wrong else disagreement_sentence(news)  # type: ignore[arg-type]
+            self._save()  # whoever reads the alarm may kill the job, and us with it
+            if isinstance(news, WrongResult):
+                said = f"CORRUPT: {finding_sentence(world, news)}"
+            else:
+                said = disagreement_sentence(news)
             with suppress(OSError):
-                print(printable(f"collective-truth: {'CORRUPT: ' * is_wrong}{said}"), file=sys.stderr, flush=True)
+                print(printable(f"collective-truth: {said}"), file=sys.stderr, flush=True)
 
     def conclude(self, code: int | None, pause: Callable[[], bool]) -> Result:
         """This node's job has ended with `code`. `pause` waits for a TICK, and says whether to wait no more."""
@@ -167,10 +196,9 @@ class Server:
         return result
 
     def _ask(self, address: Address, code: int | None) -> None:
-        question = {"key": address.key, "follower": f"{self._address.hosts[0]}:{self._address.port}", "code": code}
+        question = {"key": address.key, "follower": self._address.name, "code": code}
         with suppress(OSError):
             connection = address.connect()
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(_GRACE))
+            keep_alive(connection)
             connection.sendall(frame(Kind.FETCH, as_json(question)))
             self._selector.register(connection, selectors.EVENT_READ, _Peer(connection, is_followed=True))

@@ -12,20 +12,40 @@ SETTINGS = "COLLECTIVE_TRUTH_WATCH"
 
 
 class Address(NamedTuple):
+    """Where a watcher is, and the key without which it takes nothing."""
+
     hosts: list[str]
     """The watcher's own name first, then any other that may reach it."""
-    port: int
+    local_port: int
+    """The port on its loopback interface."""
+    remote_port: int
+    """The port for other hosts. It is closed until the job turns out to have ranks there."""
     key: str
 
+    @property
+    def is_on_this_host(self) -> bool:
+        return self.hosts[0] == socket.gethostname()
+
+    @property
+    def name(self) -> str:
+        return f"{self.hosts[0]}:{self.local_port}"
+
     def connect(self) -> socket.socket:
-        local = ["127.0.0.1"] if self.hosts[0] == socket.gethostname() else []
+        """Connects by the first way that works."""
+        ways = [("127.0.0.1", self.local_port)] if self.is_on_this_host else []
+        ways += [(host, self.remote_port) for host in dict.fromkeys(reversed(self.hosts))]
         failure = OSError()
-        for host in dict.fromkeys([*local, *reversed(self.hosts)]):
+        for way in ways:
             try:
-                return socket.create_connection((host, self.port), timeout=5)
+                return socket.create_connection(way, timeout=5)
             except OSError as error:
                 failure = error
         raise failure
+
+    def tell(self, kind: "Kind", **message: object) -> None:
+        """Sends one message that needs no answer, on a connection of its own."""
+        with self.connect() as connection:
+            connection.sendall(frame(kind, as_json({"key": self.key, **message})))
 
 
 class Settings(NamedTuple):
@@ -41,28 +61,48 @@ class Settings(NamedTuple):
 
 
 class Kind(IntEnum):
-    """A connection begins with one of the first three, whose JSON has the key."""
+    """The kinds of frame. A connection begins with one of the first five, whose JSON has the key."""
 
     HELLO = 0
-    """From a rank."""
+    """A rank says who it is."""
     FOLLOW = 1
-    """From a rank to its own watcher: the address of the one that it reports to."""
+    """A rank gives its own node's watcher the address of the one that it reports to."""
     FETCH = 2
-    """From that watcher to the other, once its job has ended. It is answered in kind, with the records."""
-    FACTS = 3
-    STREAM = 4
-    """Names a sequence of calls: a group's, or those from one rank to another."""
-    ISSUED = 5
-    """A Signature, before the call is made."""
-    DONE = 6
-    """A byte that says whether the job touched the output early; then the digests of what was sent and received."""
-    UNSEEN = 7
-    """The reason that there are none."""
-    CONTROL = 8
-    FAILED = 9
-    PULSE = 10
-    GOODBYE = 11
-    """Whether the rank ends with an exception, and how many calls it could not report."""
+    """That watcher asks the other for the records, once its job has ended. It is answered in kind."""
+    LISTEN = 3
+    """Rank 0 asks its watcher to take connections from other hosts."""
+    UNWATCHED = 4
+    """A rank tells its own node's watcher why it cannot be watched."""
+    FACTS = 5
+    """A rank names its library and device."""
+    GROUP = 6
+    """A rank gives its Membership of a group."""
+    SEQUENCE = 7
+    """A rank begins a sequence of numbered calls: a group's collectives, or its messages from one member to another."""
+    ISSUED = 8
+    """A rank gives a call's Signature, before it makes the call."""
+    DONE = 9
+    """A rank gives a call's Ending, and then its digests."""
+    UNSEEN = 10
+    """A rank says why it has no digests of a call."""
+    BYPASSED = 11
+    """A rank names a way in which it communicates that we cannot see."""
+    FAILED = 12
+    """A rank says what went wrong with watching."""
+    PULSE = 13
+    """A rank shows that it is alive."""
+    GOODBYE = 14
+    """A rank says whether it ends with an exception, and the last call of each sequence that it could not report."""
+
+
+class Membership(NamedTuple):
+    """One rank's place in a group. The watcher learns from these which ranks a group has."""
+
+    title: str
+    """What the report calls the group. It is empty for the default one."""
+    size: int
+    place: int
+    is_control: bool
 
 
 class Signature(NamedTuple):
@@ -77,27 +117,57 @@ class Signature(NamedTuple):
     received: tuple[int, ...]
     """The elements in each slot."""
     site: str
+    device: str = "cpu"
+    element_size: int = 1
+    layouts: str = ""
+    """How its tensors lie in memory. It is empty if all are contiguous."""
+
+
+class Excuse(IntEnum):
+    """Why the job itself, and not the library, may have made a call's digests differ."""
+
+    NONE = 0
+    WROTE_A_VIEW = 1
+    """This alone excuses only the rank's own tensors, since the write may well have gone to another view."""
+    WROTE = 2
+    SHARED_MEMORY = 3
+    UNLIKE_LAYOUTS = 4
+
+
+class Ending(NamedTuple):
+    """What precedes a call's digests, in a byte each. The digests are those of the inputs, the outputs, and these."""
+
+    excuse: int
+    has_repeat: bool
+    """The outputs of the same call, made a second time."""
+    has_inputs_after: bool
+    """The inputs once more, after the call."""
 
 
 BARRIER, POINT_TO_POINT = "barrier", "send_recv"
+INTACT, DAMAGED = "intact", "damaged"
+"""The sites of a control's calls, which tell the watcher what it should find."""
 
 NOT_SAMPLED = "they were not sampled"
-RAISED, CAPTURED = "they raised an error", "they were captured in a graph, whose replays cannot be seen"
-NOT_MADE = (RAISED, CAPTURED)
-"""Where this holds for only some ranks, their later calls no longer pair up by number."""
+RAISED = "they raised an error"
+CAPTURED = "they were captured in a graph, whose replays cannot be seen"
+UNUSUAL = "their arguments had a form that watch does not know"
+MAY_UNPAIR = (RAISED, CAPTURED, UNUSUAL)
+"""Where one of these holds for only some ranks, their later calls no longer pair up by number."""
 
 _HEAD = struct.Struct("<BQQI")
 
 
 class Frame(NamedTuple):
     kind: int
-    stream: int
+    subject: int
+    """The group or sequence that it is about."""
     number: int
     payload: bytes
 
 
-def frame(kind: Kind, payload: bytes = b"", stream: int = 0, number: int = 0) -> bytes:
-    return _HEAD.pack(kind, stream, number, len(payload)) + payload
+def frame(kind: Kind, payload: bytes = b"", subject: int = 0, number: int = 0) -> bytes:
+    return _HEAD.pack(kind, subject, number, len(payload)) + payload
 
 
 def as_json(value: object) -> bytes:
@@ -107,9 +177,9 @@ def as_json(value: object) -> bytes:
 def take_frames(received: bytearray) -> Iterator[Frame]:
     """Removes the whole ones."""
     while len(received) >= _HEAD.size:
-        kind, stream, number, length = _HEAD.unpack_from(received)
+        kind, subject, number, length = _HEAD.unpack_from(received)
         if len(received) < (end := _HEAD.size + length):
             return
         payload = bytes(received[_HEAD.size : end])
         del received[:end]
-        yield Frame(kind, stream, number, payload)
+        yield Frame(kind, subject, number, payload)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import framework_scenes
 import torch
 import torch.distributed as dist
 
@@ -183,12 +184,15 @@ def main(rank, world):
     for name in sys.argv[1].split("+"):
         store = {} if "MASTER_PORT" in os.environ else {"init_method": Path(f"store-{name}").absolute().as_uri()}
         dist.init_process_group("gloo", rank=rank, world_size=world, **store)
-        globals()[name](rank, world)
+        (globals().get(name) or getattr(framework_scenes, name))(rank, world)
         dist.barrier()
         time.sleep(0.1)  # torch 2.4 deadlocks if a group is destroyed while its threads drop a tensor
         dist.destroy_process_group()
+        sys.modules.pop("deep_ep", None)
 
 
+if sys.argv[1].startswith(("wrong_", "healthy_")):
+    framework_scenes.prepare()
 if "RANK" not in os.environ:
     world = int(sys.argv[2])
     ranks = [multiprocessing.get_context("fork").Process(target=main, args=(rank, world)) for rank in range(world)]
