@@ -1,5 +1,6 @@
 description: >-
-  RCCL on AMD GPUs, one axis at a time: channels, transport, copy engine, protocol, algorithm and start-up order.
+  RCCL on AMD GPUs, one axis at a time: its own paths, channels, transport, copy engine, protocol, algorithm and
+  start-up order.
 backend: rccl
 suite: quick
 repeats: 10
@@ -7,16 +8,25 @@ arms:
   - name: default
     repeats: 20
 
-  # A minimum alone is only a floor, and RCCL's own minimum is 2, so both bounds are set. 32 is the ceiling on Radeon.
-  - name: channels
-    # MI300X and later bypass the ring, with its channels, transports and protocols, unless these paths are off.
-    env: &ring
+  # MI300X and later send most calls by these four paths, which bypass the ring with its channels, transports and
+  # protocols. Each is turned off alone, which also lets the next in line take its calls, and then all together.
+  - name: no-dda
+    env: &no-dda {RCCL_DDA_ENABLE: 0}
+  - name: no-direct
+    env: &no-direct
       RCCL_DIRECT_ALLGATHER_DISABLE: 1
       RCCL_DIRECT_ALLGATHER_THRESHOLD: -1  # for releases without the switch above
       RCCL_DIRECT_REDUCE_SCATTER_DISABLE: 1
-      RCCL_DDA_ENABLE: 0
-      RCCL_MSCCL_ENABLE: 0
-      RCCL_MSCCLPP_ENABLE: 0
+  - name: no-msccl
+    env: &no-msccl {RCCL_MSCCL_ENABLE: 0}
+  - name: no-mscclpp
+    env: &no-mscclpp {RCCL_MSCCLPP_ENABLE: 0}
+  - name: ring
+    env: &ring {<<: [*no-dda, *no-direct, *no-msccl, *no-mscclpp]}
+
+  # A minimum alone is only a floor, and RCCL's own minimum is 2, so both bounds are set. 32 is the ceiling on Radeon.
+  - name: channels
+    env: *ring
     matrix:
       NCCL_MIN_NCHANNELS+NCCL_MAX_NCHANNELS: [1, 4, 16, 32]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from collective_truth.analysis.effects import path_not_taken
 from collective_truth.analysis.result import ArmResult, Result, chance_of_no_failure
+from collective_truth.backends import backend_for
 from collective_truth.plan.cases import Case, parse_case
 from collective_truth.plan.model import C_ROUTE, DEFAULT_MEMORY, DEFAULT_ROUTE, PER_NODE, Arm
 from collective_truth.plan.multiply import library_names
@@ -141,13 +142,19 @@ def _pairs(result: Result, arms: Sequence[ArmResult], ways: dict[str, Way]) -> I
             yield from ((number, failing, o) for o, apart in zip(others, distances, strict=True) if apart == nearest)
 
 
+def _settings(arm: Arm) -> frozenset[tuple[str, str]]:
+    """The arm's variables, less those that only switch on its kind of memory."""
+    implied = backend_for(arm.backend).memory_switches.get(arm.memory, {}) if arm.backend else {}
+    return frozenset(arm.env.items() - implied.items())
+
+
 def blame(result: Result) -> list[Comparison]:
     """Each holds for all its cases. Those that name a culprit come first."""
     alike: dict[object, list[ArmResult]] = defaultdict(list)
     for arm in result.arms:
         # A planted fault, or one in the user's own function, is neither torch's nor the library's.
         if not (arm.arm.inject or any(record.overrides for trial in arm.trials for record in trial.software)):
-            alike[frozenset(arm.arm.env.items()), arm.arm.init, arm.arm.debug_log, arm.arm.device_order].append(arm)
+            alike[_settings(arm.arm), arm.arm.init, arm.arm.debug_log, arm.arm.device_order].append(arm)
     if not result.findings or not (groups := [arms[:_MOST_ARMS_ALIKE] for arms in alike.values() if arms[1:]]):
         return []
     ways, merged = _ways(result), dict[str, tuple[Comparison, dict[Case, None]]]()

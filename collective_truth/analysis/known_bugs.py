@@ -1,5 +1,6 @@
 """Public reports that a finding looks like. That is a lead; the finding still counts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ class KnownBug:
     title: str
     url: str
     matches: Callable[[Case, Finding, Result], bool]
+    workaround: str | None = None
+    """A setting that avoids it, as NAME=VALUE."""
 
 
 def _alone(case: Case, result: Result) -> bool:
@@ -163,6 +166,38 @@ KNOWN_BUGS = (
         lambda case, f, run: case.dtype.startswith("float8") and case.op is not None and _on_mi300(f, run),
     ),
 )
+
+
+_MSCCL_ONE_PASS = KnownBug(
+    ("rccl",),
+    "MSCCL's one-pass all_reduce in ROCm 6.0 to 6.2 gives the ranks different last bits, all within rounding",
+    "https://github.com/ROCm/rccl/pull/1375",
+    # Our own sums are exact in any order, or are allowed to round, so a finding is never this fault.
+    lambda case, f, run: False,
+    workaround="RCCL_MSCCL_ENABLE=0",
+)
+# (RCCL's version, ranks) -> the sizes in bytes for which it ships such an algorithm.
+_MSCCL_ONE_PASS_SIZES = {
+    ("2.18", 8): range(1, 20_481),
+    ("2.18", 16): range(1, 8_192),
+    ("2.20", 4): range(2_048, 13_313),
+    ("2.20", 8): range(1, 25_600),
+    ("2.20", 16): range(1, 8_192),
+}
+
+
+def known_rounding_difference(
+    library: str | None, version: str | None, ranks: int, collective: str, nbytes: int
+) -> KnownBug | None:
+    """Returns the known bug by which this call's ranks may get results that differ in their last bits.
+
+    `library` is a title such as "RCCL", `version` is like "2.20.5", and `collective` is like "all_reduce". The bug
+    explains only a floating-point result that is within rounding on every rank, which the caller must check.
+    """
+    release = re.match(r"\d+\.\d+", version or "")
+    if library != "RCCL" or collective != "all_reduce" or release is None:
+        return None
+    return _MSCCL_ONE_PASS if nbytes in _MSCCL_ONE_PASS_SIZES.get((release[0], ranks), ()) else None
 
 
 def known_bug(result: Result, finding: Finding) -> KnownBug | None:

@@ -16,9 +16,11 @@ class Tuning:
     collective: str
     """As the library names it, such as AllReduce; empty where the log does not say."""
     size: int
-    """In bytes."""
+    """In bytes; 0 where the log does not say."""
     algorithm: str
+    """Or a path that has none, such as SYMMETRIC or DDA."""
     protocol: str
+    """Empty where the log does not say."""
     channels: int
     """Channels used; 0 where the log does not say."""
 
@@ -42,6 +44,8 @@ class Observed:
     """The vendor library under FlagCX, with its version."""
     registered: bool = False
     """Some call sent straight from or to a registered buffer."""
+    dda_set_up: bool = False
+    """RCCL prepared its DDA path. Many calls that take it leave no line."""
     ignored: tuple[str, ...] = ()
     """Variables that the library said it ignored or could not parse."""
     warnings: tuple[str, ...] = ()
@@ -86,6 +90,8 @@ class Backend:
     """Given a distinct value on each rank, these let ranks share a device."""
     one_device: Mapping[str, str] = field(default_factory=dict)
     """These let the ranks of one process share a device."""
+    memory_switches: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """A kind of memory -> the settings without which the library accepts such memory and then ignores it."""
     conf_files: tuple[str, ...] = ()
     libraries: str = "(?!)"
     """Matches the file names of the shared objects under test."""

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from collective_truth.backends.base import Backend
 from collective_truth.backends.nccl_log import read_nccl_log
+from collective_truth.backends.rccl_paths import OFF_SWITCHES
+from collective_truth.plan.model import REGISTERED, SYMMETRIC
 
 _REFUSAL_CODES = {
     # Where no variable narrowed the choice, the same words come with an internal error, and are a real failure.
@@ -55,14 +57,26 @@ NCCL = Backend(
     ),
 )
 
+_ONLY_THE_RING = {name: value for switch in OFF_SWITCHES.values() for name, value in switch.items()}
+
 RCCL = replace(
     NCCL,
     name="rccl",
     title="RCCL",
     torch_build="hip",
     prefixes=(*NCCL.prefixes, "RCCL_", "HSA_", "HIP_", "ROCR_", "GPU_", "AMD_"),
-    observable=rf"{NCCL.observable}|RCCL_(DIRECT_\w+|(DDA|MSCCL|MSCCLPP|LL128_FORCE)_ENABLE)",
+    observable=rf"{NCCL.observable}|RCCL_LL128_FORCE_ENABLE",
+    # DDA, MSCCL and MSCCL++ show only under COLL.
+    debug_variables={**NCCL.debug_variables, "NCCL_DEBUG_SUBSYS": "INIT,ENV,TUNING,COLL"},
+    memory_switches={REGISTERED: {"NCCL_LOCAL_REGISTER": "1"}, SYMMETRIC: {"NCCL_CUMEM_ENABLE": "1"}},
     conf_files=("$NCCL_CONF_FILE", "~/.rccl.conf", "/etc/rccl.conf"),
     libraries=r"librccl\.so",
-    safe_switches=(*NCCL.safe_switches, {"HSA_ENABLE_SDMA": "0"}, {"GPU_FORCE_BLIT_COPY_SIZE": "0"}),
+    safe_switches=(
+        *OFF_SWITCHES.values(),
+        *NCCL.safe_switches,
+        {"HSA_ENABLE_SDMA": "0"},
+        {"GPU_FORCE_BLIT_COPY_SIZE": "0"},
+        # A call that is kept from one path may take another that is just as wrong.
+        _ONLY_THE_RING,
+    ),
 )

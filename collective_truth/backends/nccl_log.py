@@ -4,6 +4,7 @@ import re
 
 from collective_truth.backends.base import Observed, Tuning
 from collective_truth.backends.log_text import ignored_variables, plain_text, warnings_in
+from collective_truth.backends.rccl_paths import DDA_SET_UP, bypassing_calls
 
 _VERSION = r"(\d{1,3}\.\d{1,3}\.\d{1,3})"
 _RCCL_BANNER = re.compile(
@@ -12,8 +13,23 @@ _RCCL_BANNER = re.compile(
 # torch's error messages say "NCCL version 2.27.7" under RCCL as well; only NCCL's own banner goes on with "+cuda".
 _NCCL_BANNER = re.compile(rf"NCCL version {_VERSION}(\+cuda)?")
 _NCCL_BUILD = re.compile(r"NCCL git version \S{1,80} ([0-9a-f]{7,40}\+?)")
-_RCCL_ONLY = ("NCCL INFO ROCr version", "NCCL INFO Hipruntime", "NCCL INFO RCCL_", "coll channels:", "/hipify/")
-_RCCL_CONNECTION = re.compile(r" comm 0x[0-9a-f]{1,16} nRanks \d")
+_RCCL_ONLY = (
+    "NCCL INFO ROCr version",
+    "NCCL INFO Hipruntime",
+    "NCCL INFO RCCL_",
+    "NCCL INFO RCCL ",
+    "NCCL INFO mscclpp_nccl",
+    "NCCL INFO ncclDda",
+    ": taking DDA ",
+    " impl selected: algo ",
+    "coll channels:",
+    "/hipify/",
+)
+_RCCL_ONLY_PATTERNS = (
+    re.compile(r" comm 0x[0-9a-f]{1,16} nRanks \d"),  # the end of a connection's line
+    re.compile(r" task \d{1,10} globalrank \d"),  # the end of a call's line
+    re.compile(r"NCCL INFO [^\n]{0,160}?\bHWID\b"),  # the trace of a kernel's launch
+)
 
 # NCCL puts the number before the label; newer RCCL puts it after.
 _CHANNELS_BUILT = re.compile(r"NCCL INFO (\d{1,4}) coll channels,|, coll channels:(\d{1,4})")
@@ -29,6 +45,8 @@ _OTHER_PATH = re.compile(
     r"NCCL INFO (\w{1,32}) \[(Symmetric|Copy Engine|Hierarchical CE)\]: (\d{1,20}) Bytes -> "
     r"(?:Kernel (\w{1,80}) nchannels (\d{1,4}))?"
 )
+# NCCL 2.28 has no line for a call on the copy engines, but it sets them up only when the first such call is queued.
+_COPY_ENGINES_SET_UP = "NCCL INFO Init CE, rank "
 # Being told of a buffer is logged too, and proves nothing.
 _REGISTERED = re.compile(r" - (?:IPC|NET|COLLNET) (?:register|reuse) (?:buffer|userbuff) |ly registered NVLS ")
 # Before 2.24 the log gives numbers.
@@ -43,14 +61,18 @@ def read_nccl_log(text: str) -> Observed:
     text = plain_text(text)
     library, version, build = _identity(text)
     channels, doubts = _channels(text)
+    tuning = _tuning(text) | bypassing_calls(text)
+    if library == "NCCL" and version and version.startswith("2.28.") and _COPY_ENGINES_SET_UP in text:
+        tuning.add(Tuning("", 0, "COPY_ENGINE", "", 0))
     return Observed(
         library=library,
         version=version,
         build=build,
         channels=channels,
         transports=tuple(sorted({local or f"NET/{network}" for local, network in _CONNECTION.findall(text)})),
-        tuning=_tuning(text),
+        tuning=tuple(sorted(tuning)),
         registered=bool(_REGISTERED.search(text)),
+        dda_set_up=bool(DDA_SET_UP.search(text)),
         ignored=ignored_variables(text),
         warnings=doubts + warnings_in(text, "NCCL"),
     )
@@ -62,12 +84,16 @@ def _identity(text: str) -> tuple[str | None, str | None, str | None]:
         return "RCCL", banner[1], banner[2]
     banner = _NCCL_BANNER.search(text)
     version = banner[1] if banner else None
-    if not (banner and banner[2]) and (any(sign in text for sign in _RCCL_ONLY) or _RCCL_CONNECTION.search(text)):
+    if not (banner and banner[2]) and _has_rccl_lines(text):
         return "RCCL", version, None
     if banner or "NCCL INFO " in text or "NCCL WARN " in text:
         build = _NCCL_BUILD.search(text)
         return "NCCL", version, build[1] if build else None
     return None, None, None
+
+
+def _has_rccl_lines(text: str) -> bool:
+    return any(sign in text for sign in _RCCL_ONLY) or any(sign.search(text) for sign in _RCCL_ONLY_PATTERNS)
 
 
 def _channels(text: str) -> tuple[int | None, tuple[str, ...]]:
@@ -83,9 +109,9 @@ def _channels(text: str) -> tuple[int | None, tuple[str, ...]]:
     return built, ()
 
 
-def _tuning(text: str) -> tuple[Tuning, ...]:
+def _tuning(text: str) -> set[Tuning]:
     if " Bytes -> " not in text:
-        return ()
+        return set()
     choices = {
         Tuning(
             collective,
@@ -100,4 +126,4 @@ def _tuning(text: str) -> tuple[Tuning, ...]:
         Tuning(collective, int(size), path.upper().replace(" ", "_"), kernel, int(channels or 0))
         for collective, path, size, kernel, channels in set(_OTHER_PATH.findall(text))
     )
-    return tuple(sorted(choices))
+    return choices

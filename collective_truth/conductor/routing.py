@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from collective_truth.backends import backend_for
 from collective_truth.conductor.choice import Stack, plan_for
 from collective_truth.conductor.cluster import Cluster
 from collective_truth.errors import UsageError
@@ -88,4 +89,5 @@ class Routing:
         # Processes that share a GPU take turns on it, and are too slow for a loop to get round.
         if arm.stress and arm.is_for_stress and not arm.backend and (sharers == 1 or process == PER_NODE):
             arm = replace(arm, stress=replace(arm.stress, loops=LOOP_EVERY))
-        return replace(arm, backend=build.backend, process=process, init="eager")
+        env = {**backend_for(build.backend).memory_switches.get(arm.memory, {}), **arm.env}
+        return replace(arm, env=env, backend=build.backend, process=process, init="eager")

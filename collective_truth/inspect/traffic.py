@@ -1,32 +1,39 @@
 """A job's traffic, from a watch folder, a flight recorder's JSON, or the COLL lines of an NCCL or RCCL log."""
 
+import io
 import math
 import re
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import TextIO
 
 import msgspec
 
-from collective_truth.backends.c_api import NCCL_API, OPS
-from collective_truth.backends.log_text import plain_text
+from collective_truth.backends.log_text import plain_text, printable
 from collective_truth.errors import UsageError
 from collective_truth.evidence.reader import read_runs
 from collective_truth.evidence.sources import is_source
+from collective_truth.inspect.log_traffic import traffic_of_log
 from collective_truth.plan.collectives import FORMS
-from collective_truth.plan.traffic import MOST_CALLS, JobCall, Traffic
-from collective_truth.records.common import MAX_WORLD
+from collective_truth.plan.traffic import ONE_RANK, TO_ITSELF, JobCall, MadeCalls, Traffic
 from collective_truth.records.watch import Watched
 
-MAX_BYTES = 1 << 30
+_LARGEST_DUMP = 1 << 30
+_BLOCK = 1 << 20
+NEVER_UNPICKLED = (
+    "which could run code and is never loaded. If you trust it, convert it: json.dump(pickle.load(dump), out)"
+)
 
 
 def read_traffic(path: Path) -> Traffic:
     traffic = _of_watch(path) if is_source(path) else _of_file(path)
+    if traffic and traffic.left_out and not traffic.order:
+        raise UsageError(f"{path} shows no call that can be made again: {traffic.left_out[-1]}")
     if not (traffic and traffic.order):
         raise UsageError(
             f"{path} shows no call between ranks. Give a watch folder, a flight recorder's dump as JSON, or a UTF-8 "
-            "log made with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL"
+            "log made with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,COLL"
         )
     return traffic
 
@@ -46,18 +53,26 @@ def _of_watch(path: Path) -> Traffic | None:
 
 def _of_file(path: Path) -> Traffic | None:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"{path} is over {MAX_BYTES >> 30} GiB. Give its end: only the last calls are used")
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            if file.peek(1).startswith(b"\x80"):
+                raise UsageError(f"{path} is a pickle, {NEVER_UNPICKLED}")
+            blocks = _blocks(io.TextIOWrapper(file, "utf-8-sig", "replace"))
+            first = next(blocks, "")
+            if not re.match(r'\s*\{\s*"', first) or "NCCL INFO" in first:
+                return traffic_of_log(chain([first], blocks))
+            if path.stat().st_size > _LARGEST_DUMP:
+                raise UsageError(f"{path} is over {_LARGEST_DUMP >> 30} GiB, too large for a flight recorder's dump")
+            text = first + "".join(blocks)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if content.startswith(b"\x80"):
-        raise UsageError(
-            f"{path} is a pickle, which could run code and is never loaded. If you trust it, convert it: "
-            "json.dump(pickle.load(dump), out)"
-        )
-    text = plain_text(content.decode("utf-8-sig", "replace"))
-    return _of_dump(path, text) if re.match(r'\s*\{\s*"', text) and "NCCL INFO" not in text else _of_log(text)
+    # A job may print JSON of its own before the library's first line.
+    return traffic_of_log([text]) if "NCCL INFO" in text else _of_dump(path, text)
+
+
+def _blocks(file: TextIO) -> Iterator[str]:
+    """Reads a little at a time, up to the end of a line, since a job's log may be larger than memory."""
+    while block := file.read(_BLOCK):
+        yield plain_text(block + file.readline(_BLOCK))
 
 
 class _Entry(msgspec.Struct):
@@ -108,64 +123,38 @@ def _of_dump(path: Path, text: str) -> Traffic:
         raise UsageError(f"cannot read {path} as a flight recorder's dump: {error}") from None
     known = {name: list(map(int, re.findall(r"\d{1,6}", str(each.ranks)))) for name, each in dump.pg_config.items()}
     world = max([1, *(rank for ranks in known.values() for rank in ranks)]) + 1
-    groups: dict[tuple[object, ...], int] = {}
-    calls: list[JobCall] = []
+    made = MadeCalls()
     for entry in dump.entries:
-        name = str(entry.process_group[0] if isinstance(entry.process_group, tuple) else entry.process_group)
-        title = entry.profiling_name.partition(":")[2].replace("_", "").lower()
-        call = next((call for start, call in _RECORDED.items() if title.startswith(start)), None)
-        ranks = known.get(name) or list(range(world))
-        if call is None or "barrier" in title or len(ranks) < 2:
-            continue
-        if pair := re.search(r"(\d+)(?:->|<-)(\d+)", title):
-            ranks = sorted({ranks[int(at) % len(ranks)] for at in pair.groups()})
-        row, group = FORMS[call], groups.setdefault((name, *ranks), len(groups))
-        # Of a scatter, NCCL records the rank's own slot as the input, and Gloo the root's list or nothing.
-        is_output = row.name == "reduce_scatter" or not entry.input_sizes
-        sizes, dtypes = (
-            (entry.output_sizes, entry.output_dtypes) if is_output else (entry.input_sizes, entry.input_dtypes)
-        )
-        counts = [math.prod(size) for size in sizes[: 1 if row.name == "scatter" else None]]
-        if row.name == "all_to_all":
-            counts = [-(-sum(counts) // len(ranks))]
-        for count, dtype in zip(counts, dtypes, strict=False):
-            dtype = _SCALAR_TYPES.get(dtype, dtype.lower())
-            calls.append(JobCall(call, dtype, count, "sum" if row.reduces else None, None, group))
-    return Traffic.of(world, [key[1:] for key in groups], calls)  # type: ignore[misc]
+        group = str(entry.process_group[0] if isinstance(entry.process_group, tuple) else entry.process_group)
+        _add_entry(made, entry, group, known.get(group) or list(range(world)))
+    return made.traffic(world)
 
 
-_COLL = re.compile(
-    r"(?:(\S{0,64}:\d{1,10}):\d{1,10} (\[\d{1,4}\]) )?NCCL INFO (\w{1,20}): opCount \w{1,16} sendbuff \S{1,20} "
-    r"recvbuff \S{1,20} (?:acc \S{1,20} )?count (\d{1,15}) datatype (\d{1,2}) op (\d{1,12}) root (-?\d{1,6}) "
-    r"comm (\S{1,20}) \[nranks=(\d{1,6})\]"
-)
-_LOGGED = {
-    **{"allreduce": "all_reduce", "allgather": "all_gather.single", "reducescatter": "reduce_scatter.single"},
-    **{"alltoall": "all_to_all.single", "alltoallv": "all_to_all.uneven", "send": "send_recv", "recv": "send_recv"},
-    **{name: name for name in ("broadcast", "reduce", "gather", "scatter")},
-}
-_DTYPES, _OPS = dict(enumerate(NCCL_API.types)), {number: name for name, number in OPS.items()}
-
-
-def _coll_lines(lines: Iterable[str]) -> Iterator[tuple[str, ...]]:
-    return (match.groups("") for line in lines if ": opCount " in line for match in _COLL.finditer(line))
-
-
-def _of_log(text: str) -> Traffic | None:
-    """Of the process that logged most. A line gives its communicator's size, but not its ranks."""
-    latest: dict[tuple[str, str], deque[list[str]]] = defaultdict(lambda: deque(maxlen=MOST_CALLS))
-    lines, world = Counter[tuple[str, str]](), 0
-    for process, device, *call in _coll_lines(text.splitlines()):
-        if call[0].lower() in _LOGGED and 1 < int(call[-1]) <= MAX_WORLD:
-            latest[key := (process.rpartition(":")[2], device)].append(call)
-            lines[key], world = lines[key] + 1, max(world, int(call[-1]))
-    if not lines:
-        return None
-    groups: dict[tuple[str, int], int] = {}
-    calls = []
-    for name, count, dtype, op, root, communicator, size in latest[lines.most_common(1)[0][0]]:
-        row = FORMS[_LOGGED[name.lower()]]
-        group = groups.setdefault((communicator, 2 if row.pairwise else int(size)), len(groups))
-        reduction = _OPS.get(int(op), "premul_sum") if row.reduces else None
-        calls.append(JobCall(row.id, _DTYPES.get(int(dtype), f"type {dtype}"), int(count), reduction, int(root), group))
-    return Traffic.of(world, [range(size) for _, size in groups], calls)
+def _add_entry(made: MadeCalls, entry: _Entry, group: str, ranks: list[int]) -> None:
+    name = printable(entry.profiling_name.partition(":")[2][:40])
+    title = name.replace("_", "").lower()
+    if "barrier" in title:
+        return made.leave_out("a barrier moves none of the job's data")
+    call = next((call for start, call in _RECORDED.items() if title.startswith(start)), None)
+    if call is None:
+        return made.leave_out(f"stress has no {name or 'call without a name'}")
+    if len(ranks) < 2:
+        return made.leave_out(ONE_RANK)
+    if pair := re.search(r"(\d+)(?:->|<-)(\d+)", title):
+        ranks = sorted({ranks[int(at) % len(ranks)] for at in pair.groups()})
+        if len(ranks) < 2:
+            return made.leave_out(TO_ITSELF)
+    row = FORMS[call]
+    # Of a scatter, NCCL records the rank's own slot as the input, and Gloo the root's list or nothing.
+    if row.name == "reduce_scatter" or not entry.input_sizes:
+        sizes, dtypes = entry.output_sizes, entry.output_dtypes
+    else:
+        sizes, dtypes = entry.input_sizes, entry.input_dtypes
+    if not (sizes and dtypes):
+        return made.leave_out(f"the dump gives no size or dtype for {name}")
+    counts = [math.prod(size) for size in sizes[: 1 if row.name == "scatter" else None]]
+    if row.name == "all_to_all":
+        counts = [-(-sum(counts) // len(ranks))]
+    for count, recorded_dtype in zip(counts, dtypes, strict=False):
+        dtype = _SCALAR_TYPES.get(recorded_dtype, recorded_dtype.lower())
+        made.add(JobCall(call, dtype, count, "sum" if row.reduces else None, None, made.group(group, tuple(ranks))))

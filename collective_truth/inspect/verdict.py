@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
+from collective_truth.analysis.words import some
 from collective_truth.backends.base import Observed, Tuning
 from collective_truth.backends.flagcx import read_flagcx_log
 from collective_truth.backends.log_text import plain_text
+from collective_truth.backends.rccl_paths import DDA
+from collective_truth.errors import UsageError
 from collective_truth.inspect.excerpt import has_debug_lines, read_excerpt
+from collective_truth.inspect.mismatches import Mismatch, find_mismatches
 from collective_truth.inspect.perf_rows import PerfRun
 from collective_truth.inspect.perf_tests import read_perf_tests
+from collective_truth.inspect.traffic import NEVER_UNPICKLED
 
 Verdict = Literal["clean", "corrupt", "inconclusive"]
 
@@ -25,16 +30,20 @@ class Inspection:
     reasons: tuple[str, ...]
     wrong_sizes: tuple[int, ...]
     """In bytes."""
+    mismatches: tuple[Mismatch, ...] = ()
 
 
 def inspect_text(text: str) -> Inspection | None:
     """None if `text` is no kind of log that is known here."""
     text = plain_text(text)
     observed, runs = read_excerpt(text), tuple(read_perf_tests(text))
+    mismatches = find_mismatches(text)
     if not runs:
+        if not has_debug_lines(text):
+            _refuse_a_dump(text)
         if not has_debug_lines(text) and not (observed.version or observed.transports or observed.ignored):
             return None
-        return Inspection(observed, runs, None, _about_debug_log(text, observed), ())
+        return Inspection(observed, runs, None, _about_debug_log(text, observed), (), mismatches)
 
     wrong = _numbered(runs, [_corruption(run) for run in runs])
     doubts = _numbered(runs, [None if _corruption(run) else _doubt(run) for run in runs])
@@ -46,7 +55,19 @@ def inspect_text(text: str) -> Inspection | None:
         verdict=verdict,
         reasons=wrong + doubts or (f"no wrong elements in {_plural(checked, 'checked row')}",),
         wrong_sizes=tuple(sorted({row.size for run in runs for row in run.rows if row.wrong})),
+        mismatches=mismatches,
     )
+
+
+def _refuse_a_dump(text: str) -> None:
+    """A flight recorder's dump lists a job's calls, and says nothing about the data or the library's set-up."""
+    if "profiling_name" not in text and "pg_config" not in text:
+        return
+    advice = "To make the job's calls again with every result checked: collective-truth stress --like FILE"
+    if text.lstrip("\ufeff \r\n\t").startswith("{"):
+        raise UsageError(f"this is a flight recorder's dump, which holds no results to judge. {advice}")
+    if text.startswith("\ufffd"):  # a pickle's first byte is not UTF-8
+        raise UsageError(f"this is a flight recorder's dump as a pickle, {NEVER_UNPICKLED}. {advice}")
 
 
 def _tuning(runs: Sequence[PerfRun]) -> Iterator[Tuning]:
@@ -102,6 +123,8 @@ def _about_debug_log(text: str, observed: Observed) -> tuple[str, ...]:
         reasons.append("NCCL and RCCL write such lines alike, and none of these tells which it was")
     if observed.library == "FlagCX" and read_flagcx_log(text).library is None:
         reasons.append("the log does not show that FlagCX initialised")
+    if observed.dda_set_up and all(choice.algorithm != DDA for choice in observed.tuning):
+        reasons.append("RCCL set up DDA, whose calls show only with COLL in NCCL_DEBUG_SUBSYS, and not before 2.30.7")
     if "Abort COMPLETE" in text and "Init COMPLETE" not in text:
         reasons.append("a communicator was aborted, and none is seen to complete its initialisation")
     return tuple(reasons)
@@ -128,7 +151,8 @@ def as_json(inspection: Inspection) -> str:
         for run in inspection.runs
     ]
     judged = {"verdict": inspection.verdict, "reasons": inspection.reasons, "wrong_sizes": inspection.wrong_sizes}
-    return json.dumps({**observed, **judged, "runs": runs}, indent=2)
+    mismatches = [asdict(mismatch) for mismatch in inspection.mismatches]
+    return json.dumps({**observed, **judged, "mismatches": mismatches, "runs": runs}, indent=2)
 
 
 def as_text(inspection: Inspection) -> str:
@@ -144,6 +168,7 @@ def as_text(inspection: Inspection) -> str:
         "used": _choices(observed.tuning),
         "ignored": [", ".join(observed.ignored)],
         "warnings": list(observed.warnings),
+        "mismatch": [line for mismatch in inspection.mismatches for line in _mismatch_lines(mismatch)],
         "verdict": [inspection.verdict or "none", *inspection.reasons],
         "wrong sizes": [f"{', '.join(map(str, inspection.wrong_sizes))} bytes" if inspection.wrong_sizes else ""],
     }
@@ -162,9 +187,20 @@ def _choices(tuning: tuple[Tuning, ...]) -> list[str]:
         way = " ".join(filter(None, (choice.collective, choice.algorithm, choice.protocol)))
         channels = f" on {choice.channels} channel{'s' if choice.channels > 1 else ''}" if choice.channels else ""
         sizes[way + channels].append(choice.size)
-    return [
-        f"{way}: {min(seen)}{f' to {max(seen)}' if max(seen) > min(seen) else ''} bytes" for way, seen in sizes.items()
-    ]
+    return [f"{way}: {_size_range(seen)}" for way, seen in sizes.items()]
+
+
+def _size_range(sizes: list[int]) -> str:
+    known = [size for size in sizes if size]
+    if not known:
+        return "sizes not in the log"
+    return f"{min(known)} to {max(known)} bytes" if max(known) > min(known) else f"{known[0]} bytes"
+
+
+def _mismatch_lines(mismatch: Mismatch) -> Iterator[str]:
+    yield f"at opCount {mismatch.op_count} of a communicator of {mismatch.ranks} ranks, the calls differ:"
+    for call, callers in mismatch.calls.items():
+        yield f"  {some(callers)}: {call}"
 
 
 def _shortened(lines: list[str]) -> list[str]:

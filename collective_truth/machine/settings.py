@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from collective_truth.backends import BACKENDS, Backend
+from collective_truth.backends.nccl import RCCL
 from collective_truth.machine.facts import fields, is_unknown, read
 from collective_truth.plan.model import DEFAULT_MEMORY, PER_NODE, Arm
 from collective_truth.plan.privacy import WITHHELD, recorded_value
@@ -110,8 +111,10 @@ def arm_variables(backend: Backend, arm: Arm, harness: Mapping[str, str]) -> dic
     debug = dict(backend.debug_variables) if arm.debug_log else {}
     if arm.memory != DEFAULT_MEMORY:  # only these lines show that such memory was really used
         debug |= {name: f"{value},REG" for name, value in debug.items() if name == "NCCL_DEBUG_SUBSYS"}
-    elif arm.is_for_stress:  # these write a line for every call
-        debug = {name: re.sub(",(TUNING|COLL|P2P)", "", value) for name, value in debug.items()}
+    elif arm.is_for_stress:
+        # These write a line for every call. RCCL keeps COLL, which shows its own paths; the trial ends that log early.
+        per_call = ",TUNING" if backend.name == RCCL.name else ",(TUNING|COLL|P2P)"
+        debug = {name: re.sub(per_call, "", value) for name, value in debug.items()}
     return {**harness, **debug, **arm.env}
 
 

@@ -13,7 +13,13 @@ from collective_truth.backends import backend_for
 from collective_truth.narrow.doctor import TIMEOUT, Diagnosis
 from collective_truth.report import words
 from collective_truth.report.brief import Brief, as_screen, next_commands, problem_items
-from collective_truth.report.coverage import not_tested, untested_topics
+from collective_truth.report.coverage import (
+    known_fault_items,
+    known_faults_section,
+    not_tested,
+    tuning_section,
+    untested_topics,
+)
 from collective_truth.report.data import result_json, results_json
 from collective_truth.report.document import Block, Command, Document, Item, Paragraph, Section, Table, as_text, bullets
 from collective_truth.report.formats import BRIEF, FORMATS, Renderer, as_html, as_issue, without_old_secrets
@@ -119,7 +125,11 @@ def doctor_brief(diagnosis: Diagnosis, issue: Path | None = None) -> Brief:
     items = list(problem_items(run))
     if diagnosis.verdict == "clean":
         trials = f"{words.count(run.arms[0].ran, 'cold start')} passed, which at 95% confidence still allows"
-        items = [Item(f"{trials} {words.percent(run.bound)} to fail."), Item(f"Not covered: {_NOT_COVERED[0]}")]
+        items = [
+            Item(f"{trials} {words.percent(run.bound)} to fail."),
+            *known_fault_items(run),
+            Item(f"Not covered: {_NOT_COVERED[0]}"),
+        ]
     elif diagnosis.comparisons and not export:
         items.append(Item(_NO_WORKAROUND))
     failed = run.findings or run.breaks
@@ -162,6 +172,8 @@ def doctor_document(diagnosis: Diagnosis, issue: Path | None = None) -> Document
             Section("Cold starts", [table, *bullets([*control_lines(run), *run.doubts])]),
             findings_section(run, most=3),
             breaks_section(diagnosis.first),
+            known_faults_section(run),
+            tuning_section(run),
             stack_section(run),
             Section("Not covered", bullets(_not_covered(diagnosis))),
             Section(_PASTE.removesuffix(":"), [Paragraph(str(issue))] if issue else []),

@@ -1,5 +1,6 @@
 """A real job's calls, in order, and the cases that make the same calls against constructed truth."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,8 @@ from collective_truth.plan.collectives import FORMS
 from collective_truth.plan.dtypes import DTYPES
 
 MOST_CALLS = 4096
+ONE_RANK = "a call in a group of one rank communicates nothing"
+TO_ITSELF = "a rank's message to itself reaches no peer"
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Traffic:
     calls: tuple[JobCall, ...]
     order: tuple[int, ...]
     """Places in `calls`."""
+    left_out: tuple[str, ...] = ()
+    """For each of the job's calls that is not in `calls`, the reason."""
 
     @staticmethod
     def of(world: int, groups: Sequence[Sequence[int]], made: Sequence[JobCall]) -> "Traffic":
@@ -50,9 +55,11 @@ class Traffic:
         names = self._group_names(world)
         cases = [self._case(call, names[call.group], world) for call in self.calls]
         made = [cases[at] for at in self.order]
-        if not (ids := [case.id for case in made if isinstance(case, Case)]):
-            raise UsageError(f"none of the job's calls can be made on {world} ranks: {made[0]}")
-        return ids, [case for case in made if isinstance(case, str)]
+        ids = [case.id for case in made if isinstance(case, Case)]
+        reasons = [*(case for case in made if isinstance(case, str)), *self.left_out]
+        if not ids:
+            raise UsageError(f"none of the job's calls can be made on {world} ranks: {reasons[0]}")
+        return ids, reasons
 
     def _group_names(self, world: int) -> list[str | None]:
         """A group that does not fit keeps its size, as far as there are ranks."""
@@ -72,3 +79,26 @@ class Traffic:
         if case.row.rooted:
             case = replace(case, root=(call.root or 0) % len(case.members(world)))
         return f"{case.id}: {obstacle}" if (obstacle := case.obstacle(world)) else case
+
+
+class MadeCalls:
+    """Collects the last calls of one process from a log or a dump, with the reasons why some cannot be made again."""
+
+    def __init__(self) -> None:
+        self._entries: deque[JobCall | str] = deque(maxlen=MOST_CALLS)
+        self._groups: dict[tuple[str, Sequence[int]], int] = {}
+
+    def group(self, communicator: str, ranks: Sequence[int]) -> int:
+        """Returns the number by which a call names that communicator."""
+        return self._groups.setdefault((communicator, ranks), len(self._groups))
+
+    def add(self, call: JobCall) -> None:
+        self._entries.append(call)
+
+    def leave_out(self, reason: str) -> None:
+        self._entries.append(reason)
+
+    def traffic(self, world: int) -> Traffic:
+        calls = [entry for entry in self._entries if isinstance(entry, JobCall)]
+        reasons = tuple(entry for entry in self._entries if isinstance(entry, str))
+        return replace(Traffic.of(world, [ranks for _, ranks in self._groups], calls), left_out=reasons)

@@ -6,7 +6,9 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from collective_truth.analysis.result import Result, StressTotals, upper_bound
+from collective_truth.analysis.effects import bypasses, rounding_bug_on_path
+from collective_truth.analysis.known_bugs import KnownBug, known_rounding_difference
+from collective_truth.analysis.result import ArmResult, Result, StressTotals, upper_bound
 from collective_truth.analysis.summaries import (
     case_outcomes,
     digest_disagreements,
@@ -15,6 +17,7 @@ from collective_truth.analysis.summaries import (
     unchecked_cases,
 )
 from collective_truth.backends import backend_for
+from collective_truth.backends.rccl_paths import OFF_SWITCHES
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
 from collective_truth.plan.collectives import FORMS
 from collective_truth.plan.dtypes import DTYPES, OPS
@@ -22,7 +25,7 @@ from collective_truth.plan.model import C_ROUTE, MEMORY_KINDS
 from collective_truth.plan.schedule import manners_of
 from collective_truth.records.spans import from_mask
 from collective_truth.report import words
-from collective_truth.report.document import Section, Table, bullets
+from collective_truth.report.document import Bullets, Item, Section, Table, bullets
 from collective_truth.routes import route_names
 
 
@@ -44,8 +47,9 @@ def tuning_section(result: Result) -> Section:
         for tuning in arm.observed.tuning:
             sizes[tuning.collective, tuning.algorithm, tuning.protocol].append((tuning.size, tuning.channels))
         for choice, seen in sizes.items():
-            (smallest, *_), (largest, *_), used = min(seen), max(seen), sorted({channels for _, channels in seen})
-            span = " to ".join(dict.fromkeys(map(words.size, (smallest, largest))))
+            known = sorted(size for size, _ in seen if size)
+            used = sorted({channels for _, channels in seen})
+            span = " to ".join(dict.fromkeys(map(words.size, known[:1] + known[-1:]))) or "?"
             channels = " to ".join(dict.fromkeys(str(n or "?") for n in (used[0], used[-1])))
             arms_by_line[(choice[0], span, *choice[1:], channels)].append(arm.name)
     rows = [[*line, words.some(arms)] for line, arms in sorted(arms_by_line.items(), key=lambda entry: entry[0][0])]
@@ -65,6 +69,31 @@ def digests_section(result: Result) -> Section:
         and (between != "trials" or len(result.trials) > len(result.arms))
     ]
     return Section("Sums that round (information: another order of addition is legitimate)", bullets(lines))
+
+
+def known_fault_items(result: Result) -> list[Item]:
+    """Tells of a known fault that is within rounding. It gives no finding, but it makes a model's ranks drift apart."""
+    bug = _bug_behind_differing_sums(result) or rounding_bug_on_path(result)
+    if bug is None:
+        return []
+    text = f"This library has a known fault, which is not the hardware's: {bug.title}."
+    return [Item(text, [f"{bug.workaround} avoids it."], bug.url)]
+
+
+def known_faults_section(result: Result) -> Section:
+    items = known_fault_items(result)
+    return Section("Known faults within rounding", [Bullets(items)] if items else [])
+
+
+def _bug_behind_differing_sums(result: Result) -> KnownBug | None:
+    for text in digest_disagreements(result)["ranks"]:
+        case = parse_case(text)
+        ranks = len(case.members(result.plan.nproc))
+        nbytes = case.count * DTYPES[case.dtype].itemsize
+        for seen in (arm.observed for arm in result.arms):
+            if bug := known_rounding_difference(seen.library, seen.version, ranks, case.collective, nbytes):
+                return bug
+    return None
 
 
 _AXES = {"call": "Collectives", "dtype": "Dtypes", "op": "Ops", "size": "Sizes", "group": "Groups", "manner": "Manners"}
@@ -145,6 +174,36 @@ def _untested_transports(result: Result) -> Iterator[Gap]:
         yield "transports between GPUs", "Transports between GPUs: ranks shared one."
 
 
+def _unseen_rccl_paths(result: Result) -> Iterator[Gap]:
+    if not any(arm.observed.library == "RCCL" for arm in result.arms):
+        return
+    shown = {path for trial in result.trials for path in bypasses(trial.observed)}
+    if absent := ", ".join(path for path in OFF_SWITCHES if path not in shown):
+        yield "", f"RCCL's own paths that no log shows: {absent}. Most need 8 GPUs, and no release has them all."
+
+
+def calls_not_made(result: Result, arm: ArmResult) -> list[str]:
+    """Of `stress --like`: for each of the job's calls that we or the library could not make, the reason."""
+    stress = arm.arm.stress
+    if not (stress and stress.like):
+        return []
+    checked = {result.plan.cases[number] for number in from_mask(arm.checked)}
+    return [*stress.left_out, *(f"{case} was refused" for case in stress.like if case not in checked)]
+
+
+def _untested_traffic(result: Result) -> Iterator[Gap]:
+    reasons: Counter[str] = Counter()
+    for arm in result.arms:
+        if arm.stress.calls:
+            reasons |= Counter(calls_not_made(result, arm))
+        elif arm.arm.stress:
+            reasons |= Counter(arm.arm.stress.left_out)
+    topic = f"{reasons.total():,} of the job's calls"
+    for reason, calls in reasons.most_common():
+        yield topic, f"{calls:,} of the job's calls: {reason}."
+        topic = ""
+
+
 def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int, routes: Collection[str]) -> Iterator[Gap]:
     """From the cases and calls that were really checked."""
 
@@ -196,10 +255,12 @@ def untested_topics(result: Result) -> list[str]:
 
 def _gaps(result: Result) -> Iterator[Gap]:
     plan = result.plan
+    yield from _untested_traffic(result)
     if plan.nproc == 1:
         yield "communication", "Communication: there was one rank."
     else:
         yield from _untested_transports(result)
+        yield from _unseen_rccl_paths(result)
     if plan.device == "cpu":
         yield "any GPU", "Any GPU, and any GPU library."
     if len(result.nodes) == 1:

@@ -1,10 +1,11 @@
 """The report on one run, ours or a script's, and on a plan that has not run."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+from collective_truth.analysis.effects import bypasses
 from collective_truth.analysis.result import OUTCOMES, WORST_FIRST, ArmResult, Finding, Result
 from collective_truth.analysis.summaries import arm_verdict
 from collective_truth.analysis.verdict import unstreamed
@@ -13,10 +14,11 @@ from collective_truth.plan.cases import Case, parse_case
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import without_secrets
 from collective_truth.records.run import Pin
-from collective_truth.records.spans import from_mask
 from collective_truth.report import words
 from collective_truth.report.coverage import (
+    calls_not_made,
     digests_section,
+    known_faults_section,
     matrix_section,
     stress_section,
     tuning_section,
@@ -128,11 +130,10 @@ def _thin_coverage(result: Result) -> Iterator[str]:
 def _left_out_of_traffic(result: Result) -> str | None:
     """Of `stress --like`: the job's calls that we or the library could not make."""
     for arm in result.arms:
-        if (stress := arm.arm.stress) and stress.like:
-            checked = {result.plan.cases[number] for number in from_mask(arm.checked)}
-            if reasons := [*stress.left_out, *(f"{case} was refused" for case in stress.like if case not in checked)]:
-                total = len(stress.like) + len(stress.left_out)
-                return f"{len(reasons):,} of the job's {total:,} calls were not made ({reasons[0]})"
+        if (stress := arm.arm.stress) and (reasons := calls_not_made(result, arm)):
+            total = len(stress.like) + len(stress.left_out)
+            commonest, _ = Counter(reasons).most_common(1)[0]
+            return f"{len(reasons):,} of the job's {total:,} calls were not made ({commonest})"
     return None
 
 
@@ -182,6 +183,7 @@ def run_document(result: Result) -> Document:
         *([] if script else [matrix_section(result)]),
         tuning_section(result),
         digests_section(result),
+        known_faults_section(result),
         stack_section(result),
         *([] if script else [untested_section(result)]),
     ]
@@ -196,6 +198,7 @@ def observed_words(arm: ArmResult) -> str:
         seen.runners and f"{'+'.join(seen.runners)} runner",
         seen.channels is not None and words.count(seen.channels, unit),
         "+".join(seen.transports),
+        *bypasses(seen),
     ]
     return ", ".join(fact for fact in facts if fact) or "not logged"
 

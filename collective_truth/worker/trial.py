@@ -12,6 +12,7 @@ import torch.distributed as dist
 from msgspec.structs import asdict
 
 from collective_truth.backends import Backend
+from collective_truth.backends.nccl import RCCL
 from collective_truth.faults.injector import Injector, with_faults
 from collective_truth.machine.host import library_hash
 from collective_truth.machine.software import flaggems_state, loaded_libraries
@@ -128,9 +129,7 @@ class _Trial:
         order = self._order
         if not order.stress:
             return
-        # The lines that show which path a call took are too many to keep for more than one program.
-        after_first_pass = None if order.memory == DEFAULT_MEMORY else self._logs.discard_the_rest
-        stream = Stream(self.checker, order.stress, [events.emit for events in self._events], after_first_pass)
+        stream = Stream(self.checker, order.stress, [events.emit for events in self._events], self._end_per_call_logs)
         cases = order.cases + order.known
         checked = (1 << len(cases)) - 1 - self._unchecked
         favoured = {call for name in OVERRIDES for call in CALLED_BY[name] if order.route == DEFAULT_ROUTE}
@@ -138,6 +137,15 @@ class _Trial:
         for at, record in enumerate(stream.records):
             self._failures[at] += record.wrong
             self._checked.update(key.removeprefix("call:") for key in record.covered if key.startswith("call:"))
+
+    def _end_per_call_logs(self) -> None:
+        """The lines that show which path a call took are too many to keep for more than one program."""
+        order = self._order
+        if order.memory != DEFAULT_MEMORY:
+            self._logs.discard_the_rest([order.log(stream) for stream in self._backend.debug_file_variables])
+        elif self._backend.name == RCCL.name or torch.version.hip:
+            # RCCL writes such lines even under INIT, and on ROCm it also runs beneath FlagCX.
+            self._logs.discard_the_rest([order.log(stream) for stream in RCCL.debug_file_variables])
 
     def conclude(self, opened_early: bool, preloaded: list[str]) -> None:
         self._tell_all(Phase("round trip"))
@@ -210,9 +218,9 @@ class _LogTail:
         self._paths = paths
         self._files: dict[Path, BinaryIO] = {}
 
-    def discard_the_rest(self) -> None:
+    def discard_the_rest(self, logs: Sequence[Path]) -> None:
         """A library reads its debug settings only once, so its open file is pointed elsewhere."""
-        paths = set(map(os.path.realpath, self._paths))
+        paths = set(map(os.path.realpath, logs))
         ours = {file.fileno() for file in self._files.values()}
         with open(os.devnull, "wb") as nowhere:
             for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - ours:
