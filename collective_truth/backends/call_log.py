@@ -21,7 +21,7 @@ class LoggedCall(NamedTuple):
     collective: str
     """As the library names it, such as AllReduce, whichever of RCCL's paths carried it."""
     op_count: int
-    count: int
+    elements: int
     dtype: str
     op: str
     root: int
@@ -36,8 +36,8 @@ class LoggedCall(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of `count` elements, or 0 if the dtype is unknown."""
-        return self.count * DTYPES[self.dtype].itemsize if self.dtype in DTYPES else 0
+        """The size of its elements, or 0 if the dtype is unknown."""
+        return self.elements * DTYPES[self.dtype].itemsize if self.dtype in DTYPES else 0
 
 
 def parse_call(message: str) -> LoggedCall | None:
@@ -48,7 +48,7 @@ def parse_call(message: str) -> LoggedCall | None:
     return LoggedCall(
         collective=match["collective"],
         op_count=int(match["op_count"], 16),
-        count=int(match["count"]),
+        elements=int(match["count"]),
         dtype=_DTYPES.get(int(match["dtype"]), f"type {match['dtype']}"),
         # Any other number is the handle of an op that the job created.
         op=_OPS.get(int(match["op"]), "premul_sum"),

@@ -15,6 +15,7 @@ _MESSAGE = re.compile(
     r"|(?:\[Rank \d{1,6}\] )?(?:\w{1,40} )?comm (?P<communicator>0x\w{1,16}) rank (?P<rank>\d{1,6}) "
     r"nranks (?P<ranks>\d{1,6}) (?P<details>[^\n]{0,240}?)- Init (?:START|COMPLETE))"
 )
+_MARKED_CALL = re.compile(r"NCCL INFO [\w-]{1,40}: opCount ")
 # Old releases of RCCL put a time before the marker.
 _PROCESS = re.compile(r"(?<![\w.-])([\w.-]*):(\d{1,10}):\d{1,10} \[(\d{1,4})\] (?:\d{1,20} )?$")
 _LONGEST_PREFIX, _LONGEST_MESSAGE = 120, 400
@@ -72,6 +73,11 @@ Event = LoggedCall | Joined | UndescribedCall | GarbledCall
 def form_of(call: LoggedCall) -> Collective | None:
     """Returns the row of the collectives table that makes the same call, if there is one."""
     return FORMS.get(_FORMS.get(call.collective.lower(), ""))
+
+
+def count_detached_calls(text: str) -> int:
+    """Counts the calls whose line does not follow its own prefix, as happens when processes share a terminal."""
+    return text.count(": opCount ") - len(_MARKED_CALL.findall(text))
 
 
 class CallLines:

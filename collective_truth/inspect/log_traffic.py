@@ -7,7 +7,15 @@ from functools import lru_cache
 
 from collective_truth.backends.call_log import LoggedCall
 from collective_truth.backends.rccl_paths import DDA_SET_UP
-from collective_truth.inspect.call_lines import CallLines, GarbledCall, Joined, Process, UndescribedCall, form_of
+from collective_truth.inspect.call_lines import (
+    CallLines,
+    GarbledCall,
+    Joined,
+    Process,
+    UndescribedCall,
+    count_detached_calls,
+    form_of,
+)
 from collective_truth.plan.traffic import MOST_CALLS, ONE_RANK, TO_ITSELF, JobCall, MadeCalls, Traffic
 from collective_truth.records.common import MAX_WORLD
 
@@ -21,11 +29,12 @@ def traffic_of_log(blocks: Iterable[str]) -> Traffic | None:
     processes: dict[Process, _ProcessLog] = defaultdict(_ProcessLog)
     # The line that gives a rank may come from a thread that is on another device.
     own_ranks: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
-    world = 0
+    world = detached = 0
     dda_set_up = dda_is_off = False
     for block in blocks:
         dda_set_up = dda_set_up or bool(DDA_SET_UP.search(block))
         dda_is_off = dda_is_off or _DDA_IS_OFF in block
+        detached += count_detached_calls(block)
         for process, event in lines.events(block):
             if isinstance(event, Joined):
                 own_ranks[process.host, process.pid][event.communicator] = event.rank
@@ -37,6 +46,8 @@ def traffic_of_log(blocks: Iterable[str]) -> Traffic | None:
         return None
     process, busiest = max(processes.items(), key=lambda entry: entry[1].weight)
     made = busiest.made_calls(own_ranks[process.host, process.pid], int(process.device or 0))
+    if detached:
+        made.leave_out(f"{detached:,} lines of calls have lost their prefix, and some may be this process's")
     if dda_set_up and not dda_is_off and not busiest.has_undescribed_calls:
         made.leave_out(f"RCCL set up DDA, and any number of calls may have taken it with no line; {_DDA_ADVICE}")
     return made.traffic(world)
@@ -105,8 +116,8 @@ def _add_call(made: MadeCalls, call: LoggedCall, own_rank: int | None) -> None:
         made.leave_out(f"stress has no {call.collective} that adds a bias")
     elif form.pairwise and call.root == own_rank:
         made.leave_out(TO_ITSELF)
-    elif form.id == "all_to_all.uneven" and not call.count:
+    elif form.id == "all_to_all.uneven" and not call.elements:
         made.leave_out(f"the log gives no sizes for {call.collective}")
     else:
         group = made.group(call.communicator, range(2 if form.pairwise else call.ranks))
-        made.add(JobCall(form.id, call.dtype, call.count, call.op if form.reduces else None, call.root, group))
+        made.add(JobCall(form.id, call.dtype, call.elements, call.op if form.reduces else None, call.root, group))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from collective_truth.backends.call_log import LoggedCall
-from collective_truth.inspect.call_lines import CallLines, GarbledCall, Joined, Process, form_of
+from collective_truth.inspect.call_lines import CallLines, GarbledCall, Joined, Process, count_detached_calls, form_of
 
 _ID = re.compile(r"commId (0x0*[1-9a-f][0-9a-f]*)")
 _SPLIT = re.compile(r"parent (0x\w+) (?:splitCount|childCount) (\d+) color (-?\d+)")
@@ -63,7 +63,7 @@ def _read_members(text: str) -> tuple[list[_Member], bool]:
     """Returns every rank of every communicator, and whether any call's line was unreadable."""
     members: list[_Member] = []
     by_address: dict[tuple[str, str, str], _Member] = {}
-    is_garbled = False
+    is_garbled = count_detached_calls(text) > 0
     for process, event in CallLines().events(text):
         is_garbled = is_garbled or isinstance(event, GarbledCall)
         if not process.pid or not isinstance(event, LoggedCall | Joined):
@@ -107,7 +107,7 @@ def _in_words(call: LoggedCall) -> str | None:
     if form is None or form.pairwise or form.id == "all_to_all.uneven":
         return None
     # Ranks that only move bytes may give them different types.
-    content = f"{call.count:,} {call.dtype}, {call.op}" if form.reduces else f"{call.nbytes:,} bytes"
+    content = f"{call.elements:,} {call.dtype}, {call.op}" if form.reduces else f"{call.nbytes:,} bytes"
     return f"{form.name} of {content}" + (f", root {call.root}" if form.rooted else "")
 
 

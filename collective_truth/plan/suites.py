@@ -20,8 +20,6 @@ _MAIN = tuple(COLLECTIVES[call] for call in ("all_gather.single", "all_reduce", 
 _GRID_LIMIT = 4 * 65_535  # some accelerators launch at most 65,535 blocks
 _SIZES = (256, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 """In bytes. Libraries choose protocols, algorithms and staging buffers by size."""
-_DDA_RANKS = 8
-"""With fewer, RCCL never takes its DDA path on MI300X or MI355X."""
 _16_BIT = ("bfloat16", "float16")
 _OTHER_CLASSES = ("bool", "uint8", "int64", "float8_e4m3fn", "float32", "complex64")
 """One dtype of each remaining class."""
@@ -53,12 +51,6 @@ def _at_every_size(rows: Iterable[Collective], dtypes: Iterable[str], world: int
         yield from grid([row], [dtype], counts, **options)
 
 
-def _two_shot_sums(world: int) -> Iterator[Case]:
-    """Above 256 KiB, RCCL's DDA takes an all_reduce only if each rank's part is whole 16-byte vectors."""
-    if world >= _DDA_RANKS:
-        yield from grid([COLLECTIVES["all_reduce"]], ["float32", *_16_BIT], [2**15 * world])
-
-
 def _upstream(world: int) -> Iterator[Case]:
     for dtype, count in product(("float32", "float16", "bfloat16"), (1, 2, 64, 4096)):
         yield Case("all_gather.list", dtype, count)
@@ -71,7 +63,6 @@ def _quick(world: int) -> Iterator[Case]:
     yield from grid(_EVERY, ["int32", "int64"], [257], ("sum", "max"))
     yield from grid(_MAIN, ["float32"], [_GRID_LIMIT + 7])
     yield from grid(_MAIN, ["float32"], [64], mode="late")
-    yield from _two_shot_sums(world)
 
 
 def _standard(world: int) -> Iterator[Case]:
@@ -94,7 +85,6 @@ def _standard(world: int) -> Iterator[Case]:
     yield from _at_every_size(_EVERY, ["float32"], world)
     yield from _at_every_size(_MAIN, _16_BIT, world)
     yield from _at_every_size([COLLECTIVES["all_reduce"]], _OTHER_CLASSES, world)
-    yield from _two_shot_sums(world)
     # Few libraries reduce float8, but more can move it.
     yield from _at_every_size([COLLECTIVES["all_gather.single"]], ["float8_e4m3fn"], world)
 

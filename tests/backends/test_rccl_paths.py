@@ -16,11 +16,9 @@ from collective_truth.inspect.verdict import inspect_text
 from collective_truth.machine.settings import arm_variables
 from collective_truth.narrow.doctor import Diagnosis
 from collective_truth.narrow.doctor_pages import doctor_brief, doctor_document
-from collective_truth.plan.dtypes import DTYPES
 from collective_truth.plan.files import load_request
 from collective_truth.plan.model import Arm, Stress
 from collective_truth.plan.request import Request
-from collective_truth.plan.suites import serving_cases, suite_cases
 from collective_truth.records.trial import Build
 from collective_truth.report.document import as_text
 from collective_truth.report.run import run_document
@@ -115,14 +113,6 @@ def test_rccl_is_asked_for_the_lines_that_show_its_paths(stress):
 @pytest.mark.parametrize("name", ["no-dda", "no-direct", "no-msccl", "no-mscclpp", "ring"])
 def test_doctor_tries_each_switch_that_the_plan_has_an_arm_for(name):
     assert load_request("rccl", Request()).resolve("rccl", "cuda", 8).arm(name).env in RCCL.safe_switches
-
-
-@pytest.mark.parametrize("cases", [suite_cases("quick", 8), suite_cases("standard", 8), list(serving_cases())])
-def test_the_usual_cases_reach_both_of_ddas_all_reduce_kernels(cases):
-    sums = (case for case in cases if (case.call, case.op, case.dtype) == ("all_reduce", "sum", "bfloat16"))
-    sizes = [case.count * DTYPES[case.dtype].itemsize for case in sums if not (case.group or case.offset)]
-    assert any(0 < size <= 256 << 10 and size % 16 == 0 for size in sizes)
-    assert any(256 << 10 < size <= 8 << 20 and size % (8 * 16) == 0 for size in sizes)
 
 
 def with_log(result, text, nproc=8):

@@ -77,6 +77,7 @@ DDA_SET_UP = "node:7:9 [0] NCCL INFO ncclDdaIpcCommInit: scratch 1024 bytes\n"
         (line("AllReduce", 8, more="acc 0x7f80 "), "bias"),
         (line("AlltoAllv", 0), "no sizes"),
         (line("AllReduce", 8)[:90] + "\n", "cut short"),
+        (line("AllReduce", 8).partition("INFO ")[2], "lost their prefix"),
         (line("Send", 8, root=2, end=" task 0 globalrank 2"), "to itself"),
         (
             "node:7:9 [1] NCCL INFO comm 0xa0 rank 3 nranks 4 cudaDev 0 - Init COMPLETE\n" + line("Recv", 8, root=3),
