@@ -179,7 +179,7 @@ def _unseen_rccl_paths(result: Result) -> Iterator[Gap]:
         return
     shown = {path for trial in result.trials for path in bypasses(trial.observed)}
     if absent := ", ".join(path for path in OFF_SWITCHES if path not in shown):
-        yield "", f"RCCL's own paths that no log shows: {absent}. Most need 8 GPUs, and no release has them all."
+        yield "", f"RCCL's own paths that no log shows: {absent}. Most need 8 GPUs, and a release may lack some."
 
 
 def calls_not_made(result: Result, arm: ArmResult) -> list[str]:
