@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from collective_truth.backends.loader import load_library
 from collective_truth.errors import UsageError
 
 OPS = {"sum": 0, "product": 1, "max": 2, "min": 3, "avg": 4}
@@ -142,10 +143,9 @@ class Library:
             here = f"{_VENDORS[runtime]} GPUs" if runtime in _VENDORS else runtime
             raise UsageError(f"{path} is built for {_VENDORS[build]} GPUs, and this run is on {here}")
         try:
-            # Without DEEPBIND, its calls to its own functions would reach the copy that torch has loaded.
-            self._handle = ctypes.CDLL(path, os.RTLD_LOCAL | os.RTLD_DEEPBIND)
+            self._handle = load_library(path)
         except OSError as error:
-            raise UsageError(f"cannot load {path}: {str(error).removeprefix(f'{path}: ')}") from None
+            raise UsageError(f"cannot load {path}: {str(error).removeprefix(f'{os.path.abspath(path)}: ')}") from None
         self.api = self._own_api()
         self._functions: dict[str, Any] = {}
         if lacking := [self.api.prefix + name for name in self.api.essential if not self.has(name)]:

@@ -46,6 +46,13 @@ class Device:
         getattr(torch, kind).set_device(index)
         return Device(torch.device(kind, index), sharers)
 
+    @property
+    def amd_architecture(self) -> str | None:
+        """Such as gfx942, or None where the device is no AMD GPU."""
+        if self.torch_device.type != "cuda" or not torch.version.hip:
+            return None
+        return str(self.module.get_device_properties(self.torch_device).gcnArchName).partition(":")[0]
+
     def allocate(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
 

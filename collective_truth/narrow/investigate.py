@@ -84,7 +84,9 @@ def investigate(
     # A third party's route has no text of its own, and may well make the calls that torch does.
     scripted = chosen if can_spell(chosen.route) else replace(chosen, route=DEFAULT_ROUTE)
     overridden = chosen.route == DEFAULT_ROUTE and any(record.overrides for record in result.software)
-    script.write_text(standalone_script(shrunk.setup, backend, scripted, request.imports, shared, overridden), "utf-8")
+    fnuz = any(record.fnuz for trial in result.trials if trial.arm == chosen.name for record in trial.software)
+    text = standalone_script(shrunk.setup, backend, scripted, request.imports, shared, overridden, fnuz)
+    script.write_text(text, "utf-8")
     say("running the standalone script")
     patience = min(result.plan.timeout, 30) + (3 * (lab.seconds or 0) if shrunk.setup.calls > 1 else 0)
     for _ in range(1 if chosen.inject else min(lab.repeats, _MOST_SCRIPT_RUNS)):

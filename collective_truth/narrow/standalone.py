@@ -1,5 +1,6 @@
 """Writes a set-up as a script that needs only torch, and runs that script."""
 
+import inspect
 import shlex
 import subprocess
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from collective_truth.backends import Backend
+from collective_truth.backends import Backend, loader
 from collective_truth.backends.c_api import FLAGCX_API, NCCL_API
 from collective_truth.conductor.launchers import outside_any_job, torchrun_command
 from collective_truth.machine.processes import kill_tree
@@ -23,7 +24,7 @@ from collective_truth.oracle.blueprint import Blueprint, Region, TensorPlace, fo
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import Case
 from collective_truth.plan.collectives import ALL, FORMS, Call
-from collective_truth.plan.dtypes import DTYPES, PREMUL_SCALE
+from collective_truth.plan.dtypes import DTYPES, FNUZ_NAMES, PREMUL_SCALE
 from collective_truth.plan.model import (
     DEFAULT_MEMORY,
     PER_NODE,
@@ -207,8 +208,15 @@ def _regions_of(blueprint: Blueprint, place: TensorPlace, itemsize: int) -> list
 
 
 def standalone_script(
-    setup: Setup, backend: Backend, arm: Arm, imports: tuple[str, ...], shared_device: bool, overridden: bool = False
+    setup: Setup,
+    backend: Backend,
+    arm: Arm,
+    imports: tuple[str, ...],
+    shared_device: bool,
+    overridden: bool = False,
+    fnuz: bool = False,
 ) -> str:
+    """`fnuz` says that the library reads float8 in that encoding."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         trim_blocks=True,
@@ -225,6 +233,8 @@ def standalone_script(
     return environment.get_template("standalone.py.jinja").render(
         blocks=list(_program(setup, route, backend.device == "cpu") if setup.program else _isolated(setup, route)),
         prelude=prelude(route),
+        loader=inspect.getsource(loader).removeprefix(f'"""{loader.__doc__}"""').strip(),
+        fnuz_names=FNUZ_NAMES if fnuz and any(case.depends_on_encoding for case in cases) else {},
         api=FLAGCX_API if backend.name == "flagcx" else NCCL_API,
         pooled=arm.memory != DEFAULT_MEMORY,
         symm_mem=route == SYMM_MEM_ROUTE,
@@ -318,10 +328,15 @@ def perf_command(setup: Setup, backend: str, arm: Arm | None = None) -> str | No
     if (all_slots and nbytes % 16) or not nbytes or (case.op and case.op not in _OPS):
         return None
     nbytes *= setup.nproc if all_slots else 1
-    words = [program, "-b", nbytes, "-e", nbytes, "-g", setup.nproc, "-d", _TYPES.get(case.dtype, case.dtype), "-c", 1]
+    # RCCL does not take DDA for ranks that share a process, so they must be started as the run's were.
+    uses_mpi = backend == "rccl" and setup.nproc > 1 and not (arm and arm.process == PER_NODE)
+    words: list[object] = ["mpirun", "-np", setup.nproc] if uses_mpi else []
+    words += [program, "-b", nbytes, "-e", nbytes, "-g", 1 if uses_mpi else setup.nproc]
+    words += ["-d", _TYPES.get(case.dtype, case.dtype), "-c", 1]
     words += ["-o", _OPS[case.op]] if case.op else []
     words += ["-r", case.root] if case.root is not None and not case.row.pairwise else []
     words += {REGISTERED: ["-R", 1], SYMMETRIC: ["-R", 2]}.get(arm.memory, []) if arm else []
+    words += [" # built with MPI=1"] if uses_mpi else []
     settings = (*([("LD_PRELOAD", arm.library)] if arm and arm.library else []), *setup.variables)
     variables = (f"{name}={shlex.quote(recorded_value(name, value))}" for name, value in settings)
     return " ".join([*variables, *map(str, words)])

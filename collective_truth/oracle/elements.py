@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from collective_truth.oracle.tiles import BLOCK, Array, noise
-from collective_truth.plan.dtypes import DTYPES
+from collective_truth.plan.dtypes import DTYPES, FNUZ_NAMES
 
 _SHORT = 4096
 """Up to here, a call into NumPy costs more than the work."""
@@ -15,11 +15,12 @@ _SHORT = 4096
 class Elements:
     """NumPy's view of a dtype. A complex number is two lanes; every other element is one."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, fnuz: bool) -> None:
+        """With `fnuz`, a float8 type is read in the FNUZ encoding, and not in OCP's."""
         self.dtype = DTYPES[name]
         self.itemsize = self.dtype.itemsize
         self.kind = self.dtype.kind
-        lane = {"complex64": "float32", "bool": "uint8"}.get(name, name)
+        lane = FNUZ_NAMES[name] if fnuz else {"complex64": "float32", "bool": "uint8"}.get(name, name)
         self.lane = np.dtype(getattr(ml_dtypes, lane, lane))
         self.lane_bits = np.dtype(f"u{self.lane.itemsize}")
         self.bits = np.dtype(f"u{self.itemsize}")
@@ -89,5 +90,5 @@ class Elements:
 
 
 @cache
-def elements_of(name: str) -> Elements:
-    return Elements(name)
+def elements_of(name: str, fnuz: bool = False) -> Elements:
+    return Elements(name, fnuz)

@@ -26,8 +26,9 @@ _STRIDE = 2531
 class Stock:
     """Tiles are kept three times over, so that a slice from the sum of two turns never wraps."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, fnuz: bool = False) -> None:
+        """`fnuz` says that the library reads float8 in that encoding."""
+        self.name, self.fnuz = name, fnuz
         self._truths: dict[tuple[str, str | None, int], Truth] = {}
         self._tiles: dict[tuple[Truth, int], bytes] = {}
         self._poisons: dict[int, bytes] = {}
@@ -36,7 +37,7 @@ class Stock:
         """Of a call that is one tile long."""
         if (key := (case.dtype, case.op, world)) not in self._truths:
             tile = Case("all_reduce", case.dtype, BLOCK // DTYPES[case.dtype].itemsize, case.op)
-            self._truths[key] = Truth(self.name, tile, world)
+            self._truths[key] = Truth(self.name, tile, world, fnuz=self.fnuz)
         return self._truths[key]
 
     def tile(self, whole: Truth, source: int) -> bytes:
@@ -70,7 +71,7 @@ class CallTruth(Truth):
     """Of call `number` in a program. With a `feeder`, what each rank sends is what it got from that call."""
 
     def __init__(self, stock: Stock, case: Case, world: int, number: int, feeder: "CallTruth | None" = None) -> None:
-        super().__init__(stock.name, case, world)
+        super().__init__(stock.name, case, world, fnuz=stock.fnuz)
         self.stock, self._whole, self._number, self._feeder = stock, stock.whole(case, world), number, feeder
 
     def of(self, case: Case, world: int) -> Truth:

@@ -18,11 +18,13 @@ _FEW_BOOLS = 64
 class Truth:
     """`trial` names the seed, arm and trial. `world` is the size of the case's own group."""
 
-    def __init__(self, trial: str, case: Case, world: int, round_number: int = 0) -> None:
+    def __init__(self, trial: str, case: Case, world: int, round_number: int = 0, fnuz: bool = False) -> None:
+        """`fnuz` says that the library reads float8 in that encoding."""
         if case.values == "full_range":
             trial = "fixed"  # so that digests can be compared between trials, arms and runs
         self.trial, self.case, self.world, self.round_number = trial, case, world, round_number
-        self.elements = elements_of(case.dtype)
+        self.fnuz = fnuz
+        self.elements = elements_of(case.dtype, fnuz and case.depends_on_encoding)
         self._name = f"{trial}/{case.id}"
         self._messages: dict[Piece, Message] = {}
         self._reductions: dict[int, Reduction] = {}
@@ -79,7 +81,7 @@ class Truth:
 
     def of(self, case: Case, world: int) -> "Truth":
         """Another call's, from the same seed."""
-        return Truth(f"{self.case.id}/{self.trial}", case, world, self.round_number)
+        return Truth(f"{self.case.id}/{self.trial}", case, world, self.round_number, self.fnuz)
 
     @cached_property
     def _whole_tensor(self) -> "Truth":

@@ -123,6 +123,12 @@ class Case:
         """Some ranks meet its layout in this call before others do, or never."""
         return self.side == "odd_ranks" or (self.side in ("in", "out") and (self.row.rooted or self.row.pairwise))
 
+    @property
+    def depends_on_encoding(self) -> bool:
+        """Whether it is a float8 reduction whose right bytes differ between the OCP and FNUZ encodings."""
+        multiplies = self.op in ("product", "premul_sum")
+        return self.dtype.startswith("float8") and (multiplies or self.values == "any_finite")
+
     def is_of(self, name: str) -> bool:
         """`name` is a collective, or one form of it."""
         return name in (self.collective, self.call)

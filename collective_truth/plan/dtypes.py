@@ -38,6 +38,11 @@ DTYPES = {
     )
 }
 
+FNUZ_NAMES = {"float8_e4m3fn": "float8_e4m3fnuz", "float8_e5m2": "float8_e5m2fnuz"}
+"""What torch and ml_dtypes call each float8 type in the FNUZ encoding, in which RCCL reads it on many GPUs."""
+OCP_GPUS, OCP_FROM = ("gfx95", "gfx12"), (2, 26)
+"""On these AMD GPUs, RCCL of this version or later reads float8 as OCP. Anywhere else a build may read it as FNUZ."""
+
 DTYPE_ALIASES = {
     **{"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"},
     # With torch's meanings.

@@ -178,6 +178,8 @@ class Software(Tagged, tag="software"):
     library: str | None = None
     version: str | None = None
     channels: int | None = None
+    fnuz: bool = False
+    """The library was found to read float8 in the FNUZ encoding, and was checked against that."""
     # Of an upstream script's process.
     mapped: tuple[str, ...] = ()
     started: bool = False

@@ -55,6 +55,8 @@ class Route(ABC):
     """Variables without which its ranks cannot share a device."""
     pool: "Pool | None" = None
     """Where calls need memory that the library has been told of."""
+    fnuz: bool = False
+    """Whether the checker has found that the library reads float8 in the FNUZ encoding."""
 
     def __init__(self, opening: Opening) -> None:
         self.opening = opening
@@ -68,6 +70,11 @@ class Route(ABC):
     def cannot_make(cls, case: Case) -> str | None:
         """What it lacks for that case on any machine, in words that follow "it has no"."""
         return None
+
+    @property
+    def without_faults(self) -> "Route":
+        """The route itself, also when it is asked through the wrapper that plants faults."""
+        return self
 
     @property
     def orders_streams(self) -> bool:

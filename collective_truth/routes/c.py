@@ -43,6 +43,9 @@ NATIVE = {
 """The forms that are one function of the library. The others are groups of calls."""
 _REGISTER = {REGISTERED: "CommRegister", SYMMETRIC: "CommWindowRegister"}
 _DEREGISTER = {REGISTERED: "CommDeregister", SYMMETRIC: "CommWindowDeregister"}
+_WINDOWS_SHARE_MEMORY_FROM = (2, 28, 0)
+"""NCCL 2.27 maps a window's whole allocation once, and unmaps it whenever any window in it is deregistered."""
+_HIP_RUNTIME = r"^libamdhip64\b"
 
 
 class Invocation(NamedTuple):
@@ -86,12 +89,25 @@ def library_for(path: str | None, backend: Backend) -> Library:
     """The file that was named; else the one that torch, or the backend's plugin, has loaded."""
     runtime = "hip" if backend.device == "cuda" and torch.version.hip else str(backend.device)
     if path:
-        return Library(path, runtime)
+        return _on_torchs_runtime(path, runtime)
     for loaded in (*filter(None, preloads().values()), *loaded_libraries(backend.libraries)):
         with suppress(UsageError):
             if (library := Library(loaded, runtime)).backend == backend.name:
                 return library
     raise UsageError(f"torch has loaded no library with a C API for {backend.title}. Name one with --library")
+
+
+def _on_torchs_runtime(path: str, runtime: str) -> Library:
+    """Load a library, and refuse it if it brings a HIP runtime other than the one that makes its memory and streams."""
+    ours = loaded_libraries(_HIP_RUNTIME)
+    library = Library(path, runtime)
+    others = [file for file in loaded_libraries(_HIP_RUNTIME) if file not in ours]
+    if ours and others:
+        raise UsageError(
+            f"{path} loads a second HIP runtime, {others[0]}, which cannot use the memory and streams of torch's, "
+            f"{ours[0]}. Use a torch and a library that were built for the same major version of ROCm"
+        )
+    return library
 
 
 Communicators = dict[int, c_void_p]
@@ -189,16 +205,28 @@ class CRoute(Route):
         return self._split(members) if self._library.has("CommSplit") else None
 
     def _windows(self, nbytes: int) -> Windows:
-        """Cut from one allocation. They last as long as the process."""
+        """Allocate and register each rank's windows, which last as long as the process.
+
+        They are cut from one allocation where the library allows it, which tests windows that start at an offset.
+        FlagCX does not say which NCCL it runs on, so it is taken for an old one.
+        """
         library, block = self._library, {}
+        can_share = library.api is not FLAGCX_API and library.version >= _WINDOWS_SHARE_MEMORY_FROM
         for rank, device in self._devices.items():
-            with device.selected():
-                library.call("MemAlloc", byref(address := c_void_p()), WINDOWS * nbytes, *library.api.allocator)
-            block[rank] = list(device.at(address.value or 0, WINDOWS * nbytes).split(nbytes))
+            if can_share or self.opening.memory != SYMMETRIC:
+                block[rank] = list(self._allocate(device, WINDOWS * nbytes).split(nbytes))
+            else:
+                block[rank] = [self._allocate(device, nbytes) for _ in range(WINDOWS)]
         self._blocks.append(block)
         for communicators in self._communicators:
             self._register(communicators, block)
         return list(block.values())
+
+    def _allocate(self, device: Device, nbytes: int) -> torch.Tensor:
+        address = c_void_p()
+        with device.selected():
+            self._library.call("MemAlloc", byref(address), nbytes, *self._library.api.allocator)
+        return device.at(address.value or 0, nbytes)
 
     def _register(self, communicators: Communicators, block: dict[int, list[torch.Tensor]]) -> None:
         library, kind = self._library, self.opening.memory
@@ -215,7 +243,8 @@ class CRoute(Route):
         if case.op != "premul_sum":
             return OPS[str(case.op)]
         if (key := (communicator.value, dtype, case.via)) not in self._premultiplied:
-            factor = bytearray(elements_of(case.dtype).encode(np.array([float(PREMUL_SCALE)])))
+            elements = elements_of(case.dtype, self.fnuz and case.depends_on_encoding)
+            factor = bytearray(elements.encode(np.array([float(PREMUL_SCALE)])))
             scalar, residence = torch.frombuffer(factor, dtype=torch.uint8), SCALAR_ON_HOST
             if case.via == DEVICE_SCALAR:
                 scalar, residence = scalar.to(device.torch_device), SCALAR_ON_DEVICE
@@ -241,6 +270,7 @@ class CRoute(Route):
         library = self._library
         steps = [step for case, calls in group for call in calls for step in self._steps(case, call)]
         if len(steps) == 1:
+            # RCCL takes DDA and its direct reduce-scatter only for a call that is outside any group.
             ((only, its_arguments),) = steps
 
             def make_one() -> None:

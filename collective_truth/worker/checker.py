@@ -1,8 +1,10 @@
 """Turns a case into a program, has it carried out, and judges the memory against constructed truth."""
 
+import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from hashlib import sha256
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,10 +17,12 @@ from collective_truth.oracle.blueprint import Blueprint, footprint
 from collective_truth.oracle.comparison import examine
 from collective_truth.oracle.diagnosis import Context
 from collective_truth.oracle.findings import Damage
+from collective_truth.oracle.float8 import EncodingTruth
 from collective_truth.oracle.tiles import Message
 from collective_truth.oracle.truth import Truth
 from collective_truth.plan.cases import NO_CALL, Case, members_of
 from collective_truth.plan.collectives import Call
+from collective_truth.plan.dtypes import OCP_FROM, OCP_GPUS
 from collective_truth.plan.model import DEFAULT_ROUTE, NOT_IN_ROUTE
 from collective_truth.plan.programs import Program, program_for
 from collective_truth.records.trial import Outcome
@@ -72,6 +76,7 @@ class Checker:
     route_name: str = DEFAULT_ROUTE
     _groups: dict[str | None, Group] = field(default_factory=dict)
     _refused: set[Case] = field(default_factory=set)
+    _encoding_is_known: bool = False
 
     def group(self, name: str | None) -> Group:
         if name not in self._groups:
@@ -85,6 +90,7 @@ class Checker:
         """For each held rank."""
         if reason := self._obstacle(case):
             return [Outcome("skipped", detail=reason)] * len(self.held)
+        wrong_in_probe = self.find_float8_encoding([case])
         group, program = self.group(case.group), program_for(None if case.mode == NO_CALL else case.mode)
         nbytes = footprint(case, len(group.ranks))
         # Every rank has a pool's memory, whether or not it takes part in the call.
@@ -92,7 +98,50 @@ class Checker:
             return [Outcome("skipped", detail="not enough free memory")] * len(self.held)
         self.borrow(nbytes, program.calls + program.spares)
         outcomes = self._in_group(case, group) if group.held else {}
+        for rank in wrong_in_probe:
+            outcomes[rank] = Outcome("wrong", outcomes[rank].nbytes if rank in outcomes else 0)
         return [outcomes.get(each.rank) or Outcome("pass") for each in self.held]
+
+    @cached_property
+    def _may_read_fnuz(self) -> bool:
+        """Whether a right library could read float8 as FNUZ on every rank's device. All processes ask together."""
+        here = all(self._may_read_fnuz_on(each.memory.device.amd_architecture) for each in self.held)
+        return all(self.agreement.gather("may read fnuz", "yes" if here else "", self.world))
+
+    def _may_read_fnuz_on(self, amd_architecture: str | None) -> bool:
+        if amd_architecture is None:
+            return False
+        if not amd_architecture.startswith(OCP_GPUS):
+            return True
+        # Only the C API gives a version. torch does not reduce float8 at all with an RCCL that old.
+        version = self.route.observed().version
+        return version is not None and tuple(map(int, re.findall(r"\d+", version))) < OCP_FROM
+
+    def find_float8_encoding(self, cases: Iterable[Case]) -> list[int]:
+        """Set the route's `fnuz`, if these cases need it and the devices leave it open. All processes call together.
+
+        It takes one sum, which is checked like any other call. Returns the held ranks on which that was wrong.
+        """
+        dtype = next((case.dtype for case in cases if case.depends_on_encoding), None)
+        if dtype is None or self._encoding_is_known or not self._may_read_fnuz:
+            return []
+        self._encoding_is_known = True
+        truth, group = EncodingTruth(self.trial, dtype, len(self.world)), self.group(None)
+        outcomes = {each.rank: Outcome("pass") for each in self.held}
+        self.borrow(footprint(truth.case, truth.world), 1)
+        # Planted faults are meant for the plan's own calls, and a control must not be spent on this one.
+        route = self.route.without_faults
+        try:
+            (operand,) = replace(self, route=route)._run_program(program_for(None), [truth], group, outcomes)
+        except _Refused as refused:  # the cases will be refused in their turn
+            self.agree_on_refusal(truth.case, str(refused), "float8 encoding")
+            return []
+        outputs = [call.outputs[0].cpu().view(torch.uint8).numpy().tobytes() for call in operand.calls]
+        vote = "fnuz" if any(map(truth.shows_fnuz, outputs)) else "ocp"
+        # All ranks are held to one encoding, so a rank that differs from the others is found wrong.
+        votes = self.agreement.gather("float8 encoding", vote, self.world)
+        route.fnuz = votes.count("fnuz") >= votes.count("ocp")
+        return [rank for rank, outcome in outcomes.items() if outcome.word == "wrong"]
 
     def borrow(self, nbytes: int, number: int) -> None:
         """Where the route has a pool, the next allocations come from it."""
@@ -108,7 +157,17 @@ class Checker:
         if case.is_one_sided and replace(case, side="both") in self._refused:
             return "the library refuses this layout, and a refusal on one side would block"
         lacking = case.mode and missing_feature(self.held[0].memory.device, program_for(case.mode).steps)
-        return lacking or self.route.obstacle(case)
+        return lacking or self.route.obstacle(case) or self._obstacle_to_finding_the_encoding(case)
+
+    def _obstacle_to_finding_the_encoding(self, case: Case) -> str | None:
+        if not (case.depends_on_encoding and self._may_read_fnuz):
+            return None
+        if len(self.world) == 1:
+            return "float8 has two encodings on this GPU, and one rank cannot show which is in use"
+        overrides = self.route.opening.overrides if self.route_name == DEFAULT_ROUTE else {}
+        if any(name in overrides for name in ("all_reduce", *case.row.functions)):
+            return "float8 has two encodings on this GPU, and your function need not use the library's"
+        return None
 
     def _in_group(self, case: Case, group: Group) -> dict[int, Outcome]:
         ranks = [each.rank for each in group.held]
@@ -150,18 +209,22 @@ class Checker:
         return outcomes
 
     def _rounds(self, case: Case, group: Group) -> dict[int, Outcome]:
-        first, program = Truth(self.trial, case, len(group.ranks)), program_for(case.mode)
+        first = Truth(self.trial, case, len(group.ranks), fnuz=self.route.fnuz)
+        program = program_for(case.mode)
         outcomes = {each.rank: Outcome("pass") for each in group.held}
         # Later rounds still run after a finding, to stay in step with the other ranks.
         for start in range(0, first.rounds, program.calls):
             numbers = range(start, start + program.calls)
             truths = [
-                Truth(self.trial, case.in_round(number), first.world, number) if number else first for number in numbers
+                Truth(self.trial, case.in_round(number), first.world, number, first.fnuz) if number else first
+                for number in numbers
             ]
             self._run_program(program, truths, group, outcomes)
         return outcomes
 
-    def _run_program(self, program: Program, truths: list[Truth], group: Group, outcomes: dict[int, Outcome]) -> None:
+    def _run_program(
+        self, program: Program, truths: list[Truth], group: Group, outcomes: dict[int, Outcome]
+    ) -> list[Operand]:
         case, operands = truths[0].case, []
         blueprints = [[Blueprint(truth, group.ranks.index(each.rank)) for each in group.held] for truth in truths]
         buffers = []
@@ -183,6 +246,7 @@ class Checker:
                 outcome.nbytes += sum([message.nbytes for message in results])
             if case.values == "full_range" and blueprints[0][at].received:
                 outcome.detail = _digest(operands[0].calls[at].outputs[0])
+        return operands
 
     def _execute(self, program: Program, operands: list[Operand], group: Group, first_round: bool) -> None:
         case, executor = operands[0].case, Executor(self.route, [each.memory.device for each in group.held], operands)
@@ -205,7 +269,9 @@ class Checker:
             return False
         context = Context([self.members[rank] for rank in group.ranks], list(chain.from_iterable(held.history)), later)
         if damage := examine(blueprint, chain([first], differences), context):
-            if (call := blueprint.truth.case) != case:
+            if isinstance(blueprint.truth, EncodingTruth):
+                damage = replace_field(damage, summary=f"in the sum that shows float8's encoding, {damage.summary}")
+            elif (call := blueprint.truth.case) != case:
                 damage = replace_field(damage, summary=f"in its group's {call.id}, {damage.summary}")
             held.on_finding(damage)
         return damage is not None

@@ -10,6 +10,13 @@
  * -DSTALE_EVERY=n   rank 1's every nth all-reduce writes nothing
  * -DFAILS_LATER     an all-reduce of 77 elements returns at once, and only then reports an error
  * -DCRASHES         as it is loaded
+ * -DFLOAT8=OCP      has float8, in that encoding or in FNUZ
+ * -DHALVES_PRODUCTS of float8, which for two ranks in OCP gives the bytes that FNUZ would
+ * -DFIRST_IS_LOST   a communicator's first reduction writes nothing on rank 1
+ * -DBAD_TWO_SHOT    the last element is lost from an all-reduce that RCCL would give to DDA's two-shot kernel
+ *
+ * Before version 2.28, it cannot deregister two windows of one allocation. Like the real ones, it frees what `realpath`
+ * allocated, and calls its own exported functions.
  */
 #include <fcntl.h>
 #include <stdarg.h>
@@ -26,12 +33,19 @@
 enum { OK, INVALID_ARGUMENT = 4, INVALID_USAGE, REMOTE_ERROR };
 enum { SUM, PRODUCT, MAX, MIN, AVG, FIRST_OWN_OP };
 enum { MOST_RANKS = 16, MOST_WINDOWS = 64, MOST_TASKS = 1 << 14, EVERYONE = -1 };
-static const int SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+static const int SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+enum { OCP, FNUZ };
+#ifdef FLOAT8
+#define LAST_TYPE 11
+#else
+#define LAST_TYPE 9
+#define FLOAT8 OCP
+#endif
 
-typedef struct { char *start; size_t size; int symmetric; } Window;
+typedef struct { char *start; size_t size; int symmetric; char *allocation; } Window;
 typedef struct {
   char name[200];
-  int rank, world, splits, windows, ops, failure, all_reduces;
+  int rank, world, splits, windows, ops, failure, all_reduces, reductions;
   long sent[MOST_RANKS], received[MOST_RANKS];
   Window window[MOST_WINDOWS];
   struct { double value; const void *place; } factor[64];
@@ -63,6 +77,7 @@ typedef struct {
   int to, source;          /* a rank, EVERYONE, or MOST_RANKS for nobody */
   int scatters, gathers;   /* whether each peer has a slot of its own in `from`, and in `into` */
   int colour;
+  int grouped;             /* whether the caller had a group open */
 } Task;
 
 static Task tasks[MOST_TASKS];
@@ -106,7 +121,26 @@ static long take(Comm *comm, int peer, void *data, size_t size) {
   return place;
 }
 
+static double float8(int code, int type) {
+  int bits = type == 10 ? 3 : 2, size = code & 0x7f, exponent = size >> bits, mantissa = size & ((1 << bits) - 1);
+  int bias = (type == 10 ? 7 : 15) + (FLOAT8 == FNUZ);
+  double value = exponent ? (double)(mantissa + (1 << bits)) * (1L << (exponent - 1)) : mantissa;
+  value /= 1L << (bias + bits - 1);
+  if (FLOAT8 == OCP && type == 11 && size == 0x7c) value = __builtin_inf();
+  if (FLOAT8 == FNUZ ? code == 0x80 : size > (type == 10 ? 0x7e : 0x7c)) value = __builtin_nan("");
+  return code & 0x80 ? -value : value;
+}
+
+static int nearest_float8(double value, int type) {
+  if (value != value) return FLOAT8 == FNUZ ? 0x80 : 0x7f;
+  double size = __builtin_fabs(value);
+  int code = 0;
+  while (code < 0x7f && (float8(code, type) + float8(code + 1, type)) / 2 < size) code++;
+  return value < 0 && code ? code | 0x80 : code;
+}
+
 static double real(const void *data, int type, size_t at) {
+  if (type > 9) return float8(((uint8_t *)data)[at], type);
   uint32_t bits = type == 9 ? (uint32_t)((uint16_t *)data)[at] << 16 : 0;
   float widened;
   memcpy(&widened, &bits, 4);
@@ -117,6 +151,7 @@ static void put_real(void *data, int type, size_t at, double value) {
   float narrow = value;
   uint32_t bits;
   memcpy(&bits, &narrow, 4);
+  if (type > 9) ((uint8_t *)data)[at] = nearest_float8(value, type);
   if (type == 6) ((_Float16 *)data)[at] = value;
   if (type == 7) ((float *)data)[at] = value;
   if (type == 8) ((double *)data)[at] = value;
@@ -142,6 +177,18 @@ static void reduce(Task *task, const char *shares) {
     written -= count > 4096;
 #endif
   }
+#ifdef HALVES_PRODUCTS
+  if (type > 9 && op == PRODUCT) factor = 0.5;
+#endif
+#ifdef FIRST_IS_LOST
+  if (task->comm->rank == 1 && !task->comm->reductions++) return;
+#endif
+#ifdef BAD_TWO_SHOT
+  size_t bytes = count * SIZES[type];
+  int is_aligned = bytes % (16 * world) == 0 && ((uintptr_t)task->from | (uintptr_t)task->into) % 16 == 0;
+  int is_sum = !strcmp(task->name, "AllReduce") && op == SUM && (type == 6 || type == 7 || type == 9);
+  written -= is_sum && is_aligned && !task->grouped && bytes > 256 << 10 && bytes <= 8 << 20;
+#endif
 #ifdef STALE_EVERY
   if (task->comm->rank == 1 && !strcmp(task->name, "AllReduce") && ++task->comm->all_reduces % STALE_EVERY == 0) return;
 #endif
@@ -228,7 +275,7 @@ int API(GroupEnd)(SCOPE) {
 
 static int enqueue(Task task, Stream stream) {
   int result = OK;
-  if (task.type > 9 || !IS_STREAM(stream)) {
+  if (task.type > LAST_TYPE || !IS_STREAM(stream)) {
     snprintf(last_error, sizeof last_error, "%s : invalid type %d", task.name, task.type);
     say("NCCL_DEBUG_FILE", "x.c:1 NCCL WARN %s\n", last_error);
     result = group_failure = INVALID_ARGUMENT;
@@ -236,6 +283,7 @@ static int enqueue(Task task, Stream stream) {
 #ifdef FAILS_LATER
   if (task.count == 77) return task.comm->failure = REMOTE_ERROR, OK;
 #endif
+  task.grouped = depth > 0;
   tasks[queued++] = task;
   depth++;
 #ifdef FLAGCX
@@ -277,6 +325,7 @@ int API(GetUniqueId)(Id *id) {
 
 static int start(Comm **made, int world, const Id *id, int rank) {
   if (strcmp(id->internal + sizeof *id - 4, "end")) return INVALID_ARGUMENT;
+  free(realpath(MAILBOX, NULL));
   Comm *comm = *made = calloc(1, sizeof *comm);
   memcpy(comm->name, id->internal, 120);
   comm->world = world, comm->rank = rank;
@@ -298,7 +347,7 @@ int API(DeviceHandleInit)(void ***table) {
 int API(CommInitRank)(Comm **comm, int world, Id id, int rank) { return start(comm, world, &id, rank); }
 
 int API(RedOpCreatePreMulSum)(int *op, void *scalar, int type, int on_host, Comm *comm) {
-  if (type > 9) return enqueue((Task){"PreMulSum", comm, .type = type}, NULL);
+  if (type > LAST_TYPE) return enqueue((Task){"PreMulSum", comm, .type = type}, NULL);
   comm->factor[comm->ops].value = on_host ? real(scalar, type, 0) : 0;
   comm->factor[comm->ops].place = on_host ? NULL : scalar;
   return *op = FIRST_OWN_OP + comm->ops++, OK;
@@ -310,7 +359,20 @@ int API(AlltoAll)(BUFFERS, ON) { return CALL(AlltoAll, from, into, count, type, 
 int API(Gather)(BUFFERS, int root, ON) { return CALL(Gather, from, into, count, type, -1, root, AT_ROOT, 0, 1); }
 int API(Scatter)(BUFFERS, int root, ON) { return CALL(Scatter, from, into, count, type, -1, AT_ROOT, root, 1); }
 
-int API(MemAlloc)(void **address, size_t size ALLOCATOR) { return posix_memalign(address, 4096, size); }
+static Window allocations[256];
+static int allocated;
+
+int API(MemAlloc)(void **address, size_t size ALLOCATOR) {
+  int result = posix_memalign(address, 4096, size);
+  allocations[allocated++] = (Window){*address, size};
+  return result;
+}
+
+static char *allocation_of(char *address) {
+  for (Window *each = allocations; each < allocations + allocated; each++)
+    if (each->start <= address && address < each->start + each->size) return each->start;
+  return NULL;
+}
 
 int API(CommRegister)(Comm *comm, void *start, size_t size, void **handle ALLOCATOR) {
   comm->window[comm->windows] = (Window){start, size, 0};
@@ -318,11 +380,17 @@ int API(CommRegister)(Comm *comm, void *start, size_t size, void **handle ALLOCA
 }
 
 int API(CommDeregister)(Comm *comm, Window *handle ALLOCATOR) { return handle->size = 0, OK; }
-int API(CommWindowDeregister)(Comm *comm, Window *window ALLOCATOR) { return window->size = 0, OK; }
+
+int API(CommWindowDeregister)(Comm *comm, Window *window ALLOCATOR) {
+  for (Window *other = comm->window; VERSION < 22800 && other < comm->window + comm->windows; other++)
+    if (!other->size && other->allocation == window->allocation)
+      return strcpy(last_error, "the allocation is already unmapped"), INVALID_ARGUMENT;
+  return window->size = 0, OK;
+}
 
 int API(CommWindowRegister)(Comm *comm, void *start, size_t size, void **window, int flags ALLOCATOR) {
   if ((uintptr_t)start % 4096 || flags != 1) return INVALID_ARGUMENT;
-  comm->window[comm->windows] = (Window){start, size, 1};
+  comm->window[comm->windows] = (Window){start, size, 1, allocation_of(start)};
   return *window = &comm->window[comm->windows++], OK;
 }
 
