@@ -20,6 +20,7 @@ _MAIN = tuple(COLLECTIVES[call] for call in ("all_gather.single", "all_reduce", 
 _GRID_LIMIT = 4 * 65_535  # some accelerators launch at most 65,535 blocks
 _SIZES = (256, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 """In bytes. Libraries choose protocols, algorithms and staging buffers by size."""
+_TWO_SHOT_FROM = 256 << 10
 _16_BIT = ("bfloat16", "float16")
 _OTHER_CLASSES = ("bool", "uint8", "int64", "float8_e4m3fn", "float32", "complex64")
 """One dtype of each remaining class."""
@@ -51,6 +52,17 @@ def _at_every_size(rows: Iterable[Collective], dtypes: Iterable[str], world: int
         yield from grid([row], [dtype], counts, **options)
 
 
+def _two_shot(dtypes: Iterable[str], sizes: Iterable[int], world: int, **options: Any) -> Iterator[Case]:
+    """All-reduces of just above each size, which split into whole 16-byte vectors for every rank.
+
+    Above 256 KiB, RCCL's DDA gives each rank a part to sum, and hands any other length to the ring.
+    """
+    step = 16 * world
+    for dtype, size in product(dtypes, sizes):
+        count = (size // step + 1) * step // DTYPES[dtype].itemsize
+        yield Case("all_reduce", dtype, count, "sum", **options)
+
+
 def _upstream(world: int) -> Iterator[Case]:
     for dtype, count in product(("float32", "float16", "bfloat16"), (1, 2, 64, 4096)):
         yield Case("all_gather.list", dtype, count)
@@ -62,6 +74,7 @@ def _quick(world: int) -> Iterator[Case]:
     yield from grid(_EVERY, ["bfloat16"], [1000], ("sum", "avg"))
     yield from grid(_EVERY, ["int32", "int64"], [257], ("sum", "max"))
     yield from grid(_MAIN, ["float32"], [_GRID_LIMIT + 7])
+    yield from _two_shot(["bfloat16"], [_TWO_SHOT_FROM], world)
     yield from grid(_MAIN, ["float32"], [64], mode="late")
 
 
@@ -84,6 +97,8 @@ def _standard(world: int) -> Iterator[Case]:
     yield from grid(_MAIN, DTYPES, [70_001])
     yield from _at_every_size(_EVERY, ["float32"], world)
     yield from _at_every_size(_MAIN, _16_BIT, world)
+    yield from _two_shot(["float32", *_16_BIT], [_TWO_SHOT_FROM, 4 << 20], world)
+    yield from _two_shot(["bfloat16"], [16 << 20], world)
     yield from _at_every_size([COLLECTIVES["all_reduce"]], _OTHER_CLASSES, world)
     # Few libraries reduce float8, but more can move it.
     yield from _at_every_size([COLLECTIVES["all_gather.single"]], ["float8_e4m3fn"], world)
@@ -94,6 +109,7 @@ def _ordering(world: int) -> Iterator[Case]:
         yield from grid(_EVERY, ["float32"], (33, 4096, 2**19 // world + 1), mode=mode)
         yield from grid(_MAIN, ("bfloat16", *_OTHER_CLASSES), [1000], mode=mode)
         yield from _at_every_size(_MAIN, _16_BIT, world, mode=mode)
+        yield from _two_shot(["bfloat16"], [_TWO_SHOT_FROM], world, mode=mode)
 
 
 def _layouts(world: int) -> Iterator[Case]:

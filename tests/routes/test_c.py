@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 from conftest import command
@@ -10,11 +11,14 @@ from collective_truth import UsageError, load
 from collective_truth.analysis.summaries import case_outcomes, unchecked_cases
 from collective_truth.backends.c_api import Library
 from collective_truth.machine.host import library_hash
+from collective_truth.narrow.lab import Setup
+from collective_truth.narrow.standalone import perf_command
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.collectives import FORMS, REDISTRIBUTE
 from collective_truth.plan.dtypes import DTYPES
 from collective_truth.plan.model import Arm, Stress
 from collective_truth.plan.suites import grid, suite_cases
+from collective_truth.report.coverage import untested_topics
 from collective_truth.report.data import result_json
 
 ROWS = [row for row in FORMS.values() if row.name != REDISTRIBUTE]
@@ -171,3 +175,33 @@ def test_a_folder_that_names_a_library_needs_consent_and_finds_it_from_anywhere(
     (work / "my build.so").unlink()
     assert "missing" in command("replay", work / "first", "--trust", cwd=tmp_path).err
     assert "missing" in command("run", "--library=my build.so", cwd=work).err
+
+
+def test_windows_are_let_go_without_error_on_nccl_2_27(sweep, host_library):
+    result = sweep(cases=(SUM, GATHER), libraries=(host_library("VERSION=22707"),), memories=("symmetric",))
+    assert (result.verdict, result.breaks) == ("clean", [])
+
+
+@pytest.mark.parametrize("suite", ["quick", "standard", "ordering"])
+def test_each_suite_reaches_ddas_two_shot_all_reduce_by_default(sweep, host_library, suite):
+    sums = suite_cases(suite, 3, ["all_reduce"], routes=["c"])
+    cases = [case for case in sums if case.dtype == "bfloat16" and case.op == "sum" and 1000 <= case.count < 1 << 20]
+    result = sweep(3, cases=ids(cases, 3), required=(), libraries=(host_library("BAD_TWO_SHOT"),))
+    assert result.verdict == "corrupt"
+
+
+def test_where_ranks_share_a_process_the_report_says_that_dda_was_not_reached(sweep, host_library):
+    result = sweep(cases=(SUM,), libraries=(host_library(),), process="node")
+
+    def gaps(backend, process):
+        arms = tuple(replace(arm, backend=backend, process=process) for arm in result.plan.arms)
+        return untested_topics(replace(result, plan=replace(result.plan, arms=arms)))
+
+    assert "DDA" in gaps("rccl", "node")
+    assert "DDA" not in gaps("rccl", "rank") + gaps("nccl", "node")
+
+
+def test_the_command_for_rccl_tests_gives_each_rank_a_process_as_dda_needs():
+    setup = Setup(parse_case("all_reduce/float32/n=64/op=sum"), 8, ())
+    assert perf_command(setup, "rccl", Arm("a", 1)).startswith("mpirun -np 8 all_reduce_perf -b 256 -e 256 -g 1 ")
+    assert perf_command(setup, "rccl", Arm("a", 1, process="node")).startswith("all_reduce_perf -b 256 -e 256 -g 8 ")
