@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from collective_truth.analysis import words
+from collective_truth.analysis.known_bugs import KnownBug, known_rounding_difference
 from collective_truth.analysis.result import ArmResult, Finding, Result, Trial
 from collective_truth.analysis.suspects import suspects_among
 from collective_truth.analysis.watch_coverage import coverage_doubts, doubts_of_format_3, without_partly_checked
@@ -14,6 +15,7 @@ from collective_truth.records.spans import from_spans
 from collective_truth.records.watch import Disagreement, JobEnded, Nonfinite, Watched, WatchedCall, WrongResult
 
 ARM = "job"
+_FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _EXCUSES = {
     "wrote": "the job had written to that memory before it waited for the call",
     "wrote_a_view": "the job had written to that tensor, or to another view of it, before it waited for the call",
@@ -38,7 +40,10 @@ def judge_watch(evidence: Evidence) -> Result:
         result.nodes = world.nodes
         alone = (node for node in world.nodes if node.fingerprint.get("gpu.count") == "1")
         result.shared_device = evidence.plan.device != "cpu" and any(node.ranks[1:] for node in alone)
-        result.suspects = suspects_among(range(world.ranks), trials[number].findings, [], world.nodes)
+        # A known fault of the software says nothing of the machines on which it shows.
+        explained = known_bugs_in(world)
+        unexplained = [finding for finding in trials[number].findings if finding.summary not in explained]
+        result.suspects = suspects_among(range(world.ranks), unexplained, [], world.nodes)
     result.doubts += [disagreement_sentence(each) for world in worlds for each in world.disagreements]
     result.doubts += [f"the job failed: {ending_words(result.job_code)}"] if result.job_code else []
     result.doubts += [stop.reason for stop in evidence.entries(Stopped)]
@@ -50,6 +55,22 @@ def judge_watch(evidence: Evidence) -> Result:
     result.doubts += doubts_of_format_3(worlds) if is_format_3 else ()
     result.doubts += evidence.problems
     return result
+
+
+def known_bugs_in(world: Watched) -> dict[str, KnownBug]:
+    """Gives the known bug behind each finding that looks like one, by that finding's sentence."""
+    version = next(
+        (node.fingerprint["rccl.version"] for node in world.nodes if "rccl.version" in node.fingerprint), None
+    )
+    bugs = {}
+    for wrong in world.findings:
+        call = wrong.call
+        # Every rank's result is within rounding, or the finding would be of another kind.
+        if version and wrong.kind == "ranks-differ" and call.dtype in _FLOAT_SIZES:
+            size = call.count * _FLOAT_SIZES[call.dtype]
+            if bug := known_rounding_difference("RCCL", version, len(from_spans(call.ranks)), call.call, size):
+                bugs[finding_sentence(world, wrong)] = bug
+    return bugs
 
 
 def ending_words(code: int) -> str:

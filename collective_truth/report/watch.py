@@ -7,11 +7,11 @@ from typing import Any
 from msgspec import to_builtins
 
 from collective_truth.analysis.result import Result
-from collective_truth.analysis.watch import may_follow_a_wrong_result, nonfinite_sentence
+from collective_truth.analysis.watch import known_bugs_in, may_follow_a_wrong_result, nonfinite_sentence
 from collective_truth.analysis.watch_coverage import group_words
 from collective_truth.records.watch import NONFINITE_INPUTS
 from collective_truth.report import words
-from collective_truth.report.document import Command, Item, Section, Table, bullets
+from collective_truth.report.document import Bullets, Command, Item, Section, Table, bullets
 from collective_truth.report.problems import suspect_items, suspects_section
 
 NEVER_SEEN = {
@@ -42,8 +42,17 @@ def watch_headline(result: Result) -> str:
     )
 
 
-def _findings(result: Result) -> list[str]:
-    return list(dict.fromkeys(finding.summary for finding in result.findings))
+def _findings(result: Result) -> list[Item]:
+    bugs = {sentence: bug for world in result.watched for sentence, bug in known_bugs_in(world).items()}
+    items = []
+    for sentence in dict.fromkeys(finding.summary for finding in result.findings):
+        if bug := bugs.get(sentence):
+            items.append(
+                Item(sentence, [f"Looks like a public report: {bug.title}", f"{bug.workaround} avoids it."], bug.url)
+            )
+        else:
+            items.append(Item(sentence))
+    return items
 
 
 def _nonfinite(result: Result) -> list[str]:
@@ -107,12 +116,13 @@ def _coverage(result: Result) -> Iterator[str]:
 def watch_items(result: Result) -> Iterator[Item]:
     findings = _findings(result)
     yield from (
-        *map(Item, findings[:1]),
+        *findings[:1],
         *suspect_items(result),
         *map(Item, result.doubts[result.verdict == "inconclusive" :]),
     )
     yield from map(Item, _nonfinite_with_causes(result)[:2])
-    yield from map(Item, [*findings[1:], *_gaps(result), *(_coverage(result) if result.verdict == "clean" else ())])
+    yield from findings[1:]
+    yield from map(Item, [*_gaps(result), *(_coverage(result) if result.verdict == "clean" else ())])
 
 
 def stress_command(result: Result) -> list[Command]:
@@ -123,9 +133,10 @@ def stress_command(result: Result) -> list[Command]:
 def watch_sections(result: Result) -> list[Section]:
     covered = [f"{sort}: {calls:,}" for sort, calls in _merged(result, "covered")]
     nonfinite = words.count(_total(result, "nonfinite_calls"), "call")
+    findings = _findings(result)
     causes = _nonfinite_with_causes(result)
     return [
-        Section("What is wrong (a block is 65,536 elements of a slot)", bullets(_findings(result))),
+        Section("What is wrong (a block is 65,536 elements of a slot)", [Bullets(findings)] if findings else []),
         suspects_section(result),
         Section("Also" if result.findings else "Why this job cannot be called clean", bullets(result.doubts)),
         Section(f"NaN and infinity that went into calls: the first of {nonfinite}", bullets(causes)),

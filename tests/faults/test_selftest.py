@@ -8,12 +8,19 @@ from collective_truth import load
 from collective_truth.analysis.selftest import fault_rows, selftest_failures
 from collective_truth.plan.faults import FAULTS
 from collective_truth.plan.request import CASES, fault_arms
+from collective_truth.watcher.selftest import selftest_of_watch
 
 PLANTABLE = [fault for fault in FAULTS if fault != "avg-as-sum" or gloo_history.HAS_AVG]
 NO_COMPARISON = """
 from collective_truth.memory import transfer
 real = transfer.differences_in
 transfer.differences_in = lambda region, *rest: () if region.role == {role!r} else real(region, *rest)
+"""
+NO_SECOND_LOOK = """
+import sys
+if "watch" in sys.orig_argv:
+    from collective_truth.watcher import compare
+    compare._changed_inputs = lambda *arguments: ()
 """
 
 
@@ -28,6 +35,17 @@ def test_every_fault_is_caught_and_named_on_every_rank(passed):
     assert (ran.code, ran.json["failures"]) == (0, [])
     assert [(row["fault"], row["rank"]) for row in ran.json["faults"]] == [(f, r) for f in PLANTABLE for r in (0, 1)]
     assert all(row["fired"] and row["caught"] and row["right_rank"] and row["right_kind"] for row in ran.json["faults"])
+
+
+def test_so_is_every_fault_in_a_watched_job(passed):
+    rows = passed[0].json["watch"]["faults"]
+    assert len(rows) == 12 and all(row["caught"] and row["right_rank"] and row["right_kind"] for row in rows)
+
+
+def test_it_fails_if_watch_does_not_look_at_inputs_again(passed, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(NO_SECOND_LOOK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    assert "watch did not catch and name root-bit@1" in selftest_of_watch(load(passed[1])).failures
 
 
 def test_so_too_on_the_middle_one_of_three_ranks(sweep):

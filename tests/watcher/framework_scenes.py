@@ -355,12 +355,15 @@ def healthy_functional_broadcast(rank, world):
 
 
 def healthy_compiled_bucket(rank, world):
-    def step(x):
-        first, second = functional.all_reduce_coalesced([x + 1, x + 2], "sum", dist.group.WORLD)
-        halved = second * 0.5
-        return halved, functional.all_reduce(halved, "sum", dist.group.WORLD) + first
+    """Inductor reuses the second output's memory before it waits for the first."""
+    coalesced, wait = torch.ops._c10d_functional.all_reduce_coalesced, torch.ops._c10d_functional.wait_tensor
 
-    assert torch.compile(step)(torch.zeros(999))[1][0] == world * world + world
+    def step(x):
+        first, second = coalesced([x + 1, x + 2], "sum", dist.group.WORLD.group_name)
+        halved = wait(second) * 0.5
+        return (halved @ halved)[0, 0] + wait(first)[0, 0]
+
+    assert torch.compile(step)(torch.zeros(32, 32)) == 32 * world * world + world
 
 
 def healthy_lists_of_tensors(rank, world):
@@ -427,6 +430,12 @@ def wrong_on_a_gpu_group_that_torch_never_calls(rank, world):
     dist.ProcessGroupGloo.name = name
 
 
+def wrong_on_a_rank_that_makes_no_call(rank, world):
+    """It needs four ranks. For all we know, the last two exchange data in some way of their own."""
+    pair = dist.new_group([0, 1])
+    right_sums(5 if rank < 2 else 0, pair)
+
+
 def healthy_calls_that_are_only_timed(rank, world):
     """Only NCCL can time a call, so `prepare` has lent Gloo those methods. What is timed writes nothing."""
     right_sums(2)
@@ -452,17 +461,16 @@ def healthy_future_that_is_complete_too_early(rank, world):
 
 def healthy_default_group_set_directly(rank, world):
     """torchcomms makes a group around its own communicator, with a store that no other process shares."""
-    backend, store = dist.group.WORLD._get_backend(torch.device("cpu")), dist.HashStore()
-    dist.barrier()
-    shutdown, dist.ProcessGroup.shutdown = dist.ProcessGroup.shutdown, lambda group: None
+    shared = dist.FileStore(str(Path("communicator").absolute()), world)
+    backend, store = dist.ProcessGroupGloo(shared, rank, world), dist.HashStore()
     dist.destroy_process_group()
-    dist.ProcessGroup.shutdown = shutdown
     group = dist.ProcessGroup(store, rank, world)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
     group._set_group_name("comm")
     c10d._world.pg_map[group], c10d._world.pg_names[group] = ("gloo", store), "comm"
     c10d._world.pg_group_ranks[group] = {each: each for each in range(world)}
+    c10d._world.pg_backend_config[group] = "cpu:gloo"
     dist.GroupMember.WORLD = group
     right_sums(5)
 

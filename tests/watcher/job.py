@@ -77,13 +77,17 @@ def ddp_overflow():
     return train(net, scale=lambda step: 2.0 ** (20 + step % 8))
 
 
-def fsdp():
+def fsdp(dtype=torch.bfloat16):
     from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
 
     net, mesh = model(hidden=97), init_device_mesh(DEVICE, (WORLD,))
     for module in (net[0], net[2], net):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
     return train(net)
+
+
+def fsdp_float32():
+    return fsdp(torch.float32)
 
 
 def tensor_parallel():

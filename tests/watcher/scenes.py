@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,17 @@ def nan(rank, world):
 
 def ones(rank, world):
     dist.all_reduce(torch.full([4096], 1.5))  # one bit from a NaN
+
+
+def ones_twice(rank, world):
+    dist.all_reduce(total := torch.full([4096], 1.5))
+    dist.all_reduce(total)
+
+
+def breaks_the_store(rank, world):
+    """The next default group cannot be watched."""
+    sums(rank, world)
+    dist.distributed_c10d._get_default_store = lambda: 1 / 0
 
 
 def unlike_ops(rank, world):
@@ -112,8 +124,7 @@ def unusual(rank, world):
 
 def touched(rank, world):
     work = dist.all_reduce(early := torch.ones(8), async_op=True)
-    dist.barrier()
-    time.sleep(0.5)
+    framework_scenes.wait_until_complete(work)
     early.add_(rank)
     work.wait()
 
@@ -177,6 +188,10 @@ def pauses(rank, world):
 def main(rank, world):
     os.environ["RANK"] = str(rank)
     torch.manual_seed(rank)
+    if rank == 1 and "RANK_1_HOST" in os.environ:
+        socket.gethostname = lambda: os.environ["RANK_1_HOST"]
+        connect = socket.create_connection
+        socket.create_connection = lambda address, **how: connect(("127.0.0.1", address[1]), **how)
     if "INSIDE" in os.environ:
         import collective_truth
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from collective_truth.watcher import judge as judging
-from collective_truth.watcher.compare import catches_control, compare, disagreement, rounding_bound, unpack
-from collective_truth.watcher.digest import BLOCK, CONTROL_ELEMENTS, SUMMED, Weights, control_memory
-from collective_truth.watcher.operators import element_of
-from collective_truth.watcher.wire import RAISED, Frame, Kind, Signature, as_json
+from collective_truth.watcher.buffers import Buffer, copy_alike, element_of
+from collective_truth.watcher.compare import compare, disagreement, rounding_bound, unpack
+from collective_truth.watcher.digest import BLOCK, SUMMED, Weights
+from collective_truth.watcher.groups import library_name
+from collective_truth.watcher.wire import Signature
 
 KIND = "cuda" if torch.cuda.is_available() else "cpu"
 if KIND == "cpu":
@@ -35,8 +35,8 @@ def judged(call, op, inputs, outputs):
     slot, dtype = (len(inputs[0]),), element_of(inputs[0].dtype).dtype
     sides = [[[] if each is None else [each] for each in pair] for pair in zip(inputs, outputs, strict=True)]
     signatures = [Signature(call, dtype, op, 0, slot * len(sent), slot * len(got), "") for sent, got in sides]
-    payloads = [b"".join(digest(each, None, bool(op)) for each in sent + got) for sent, got in sides]
-    return compare(signatures, list(map(unpack, signatures, payloads)))
+    payloads = [bytes(3) + b"".join(digest(each, None, bool(op)) for each in sent + got) for sent, got in sides]
+    return compare(signatures, list(map(unpack, signatures, payloads)), WEIGHTS)
 
 
 def faults(op, inputs, output):
@@ -113,8 +113,31 @@ def test_a_lost_block_is_not_left_to_chance():
         inputs = list(torch.randn(3, 4000).bfloat16())
         assert faults("sum", inputs, torch.zeros_like(inputs[0])) and faults("sum", inputs, inputs[0] + inputs[1])
     assert all(faults("sum", list(torch.ones(2, count)), torch.zeros(count)) for count in range(1, 300))
-    wide = list(torch.randn(8, 100).bfloat16())
-    assert "--twice" in judged("all_reduce", "sum", wide, [sum(wide)] * 8).gap
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_sum_is_checked_in_full_only_where_a_lost_share_is_caught(dtype):
+    outcomes = []
+    for ranks in (2, 3, 4, 5, 8, 16, 64):
+        for quiet in (1, 0.3, 0.05):
+            inputs = list(torch.randn(ranks, 5000).to(dtype))
+            inputs[0] *= quiet
+            is_full = judged("all_reduce", "sum", inputs, [sum(inputs)] * ranks).gap is None
+            outcomes.append(is_full)
+            assert not is_full or faults("sum", inputs, sum(inputs[1:])), (ranks, quiet)
+    assert outcomes[0] and all(outcomes) == (dtype.itemsize > 2)
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
+@pytest.mark.parametrize(("op", "reduction"), [("min", torch.amin), ("max", torch.amax)])
+def test_a_small_minimum_or_maximum_is_checked_exactly(dtype, op, reduction):
+    for count in (1, 5, 8):
+        values = torch.randn(3, count).to(dtype) if dtype in FLOATS else any_bits(dtype, 3 * count).view(3, count)
+        inputs, right = list(values), reduction(values, 0)
+        found = judged("all_reduce", op, inputs, [right] * 3)
+        assert (found.differences, found.gap) == ([], None)
+        assert all(faults(op, inputs, flipped(right, [count - 1], bit)) for bit in range(8 * dtype.itemsize))
+    assert judged("all_reduce", op, list(torch.ones(2, 9, dtype=dtype)), list(torch.ones(2, 9, dtype=dtype))).gap
 
 
 def test_where_a_nan_came_from():
@@ -145,9 +168,9 @@ def test_who_differs_in_an_all_reduce():
 
 
 def test_a_sum_that_cannot_be_checked_says_so():
-    inputs = list(torch.randn(40, 9).bfloat16())
+    inputs = list(torch.randn(200, 9).bfloat16())
     for op in ("sum", "product"):
-        assert judged("reduce", op, inputs, [inputs[0]] + [None] * 39).is_empty
+        assert judged("reduce", op, inputs, [inputs[0]] + [None] * 199).is_empty
 
 
 def test_disagreements():
@@ -163,14 +186,6 @@ def test_disagreements():
     assert all(disagreement((own, own._replace(**change))) == what for what, change in changes.items())
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, torch.bool])
-def test_a_control_passes_only_with_a_digest_that_sees_it(dtype):
-    element, memory = element_of(dtype), torch.from_numpy(control_memory(element_of(dtype))).view(dtype)
-    intact, damaged = map(digest, memory)
-    assert catches_control(element.dtype, intact + intact + damaged)
-    assert not catches_control(element.dtype, intact * 3) and not catches_control(element.dtype, intact + damaged * 2)
-
-
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS[1:]])
 def test_the_kernel_agrees_with_the_host(dtype):
     triton = pytest.importorskip("triton")
@@ -178,7 +193,7 @@ def test_the_kernel_agrees_with_the_host(dtype):
         pytest.skip("this interpreter cannot take an address for a pointer")
     from collective_truth.watcher.device import DeviceDigests
 
-    slots = [BLOCK + 3, 0, 5, 5, CONTROL_ELEMENTS]
+    slots = [BLOCK + 3, 0, 5, 5, BLOCK + 1008]
     values = torch.randn(sum(slots)).to(dtype) if dtype in FLOATS else any_bits(dtype, sum(slots))
     if dtype in FLOATS:
         values[BLOCK + 4], values[BLOCK + 9] = torch.nan, -torch.inf
@@ -197,56 +212,31 @@ def test_the_kernel_agrees_with_the_host(dtype):
     assert promised._replace(first=promised.first + 1).arrived() is None
 
 
-class World:
-    """A judge, fed as two ranks would feed it."""
-
-    def __init__(self):
-        self.judge, self.numbers = judging.Judge(2, lambda *news: None), [0, 0]
-        for rank in range(2):
-            self.judge.greet(rank, "host")
-            self.judge.take(rank, Frame(Kind.STREAM, 1, 0, as_json(["", [0, 1]])))
-
-    def call(self, rank, result=2.0, reason=None):
-        self.numbers[rank] += 1
-        signature = as_json(Signature("all_reduce", "float32", "sum", None, (1,), (1,), "a.py:1"))
-        digests = b"\0" + digest(torch.tensor([1.0, result]), [1, 1])
-        for kind, payload in (
-            (Kind.ISSUED, signature),
-            (Kind.UNSEEN, reason.encode()) if reason else (Kind.DONE, digests),
-        ):
-            self.judge.take(rank, Frame(kind, 1, self.numbers[rank], payload))
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float64])
+def test_a_copy_for_twice_keeps_the_alignment_and_the_strides(dtype):
+    memory = torch.arange(120).to(dtype)
+    for original in (memory, memory[1:], memory[3:].view(9, 13).t(), memory[5::3], memory[:0]):
+        copy = copy_alike(original)
+        assert torch.equal(copy, original) and copy.stride() == original.stride()
+        assert copy.data_ptr() % 16 == original.data_ptr() % 16 or not len(original)
+        assert copy.untyped_storage().data_ptr() != memory.data_ptr()
 
 
-def test_calls_are_not_paired_once_one_rank_alone_has_had_one_refused():
-    world = World()
-    for rank, reason in ((0, RAISED), (1, RAISED), (0, None), (1, None), (0, RAISED), (1, None)):
-        world.call(rank, reason=reason)
-    world.call(0, 5.0)
-    world.call(1, 7.0)
-    record = world.judge.record()
-    assert (record.checked, record.findings) == (1, []) and "paired" in " ".join(record.unchecked)
+def test_a_buffer_gives_its_tensor_only_while_the_memory_is_the_same():
+    def repoint(tensor):
+        tensor.data = torch.ones(100)
+
+    for change in (repoint, lambda tensor: tensor.untyped_storage().resize_(8), lambda tensor: tensor.resize_(3)):
+        buffer = Buffer(tensor := torch.ones(100), (100,))
+        assert buffer.tensor() is tensor
+        change(tensor)
+        assert buffer.tensor() is None
+    for slots in ((50, 51), (101, -1)):
+        with pytest.raises(ValueError, match="do not fit"):
+            Buffer(torch.ones(100), slots)
 
 
-def test_calls_that_no_rank_could_report_are_not_forgotten():
-    world = World()
-    for rank in (0, 1):
-        world.call(rank)
-        world.judge.take(rank, Frame(Kind.GOODBYE, 0, 0, as_json([False, 50])))
-    world.judge.finish()
-    assert (world.judge.record().checked, world.judge.record().calls) == (1, 51)
-
-
-def test_what_the_judge_keeps_is_bounded(monkeypatch):
-    monkeypatch.setattr(judging, "_MOST_WAITING", 10_000)
-    world = World()
-    for _ in range(300):
-        world.call(0, 5.0)
-        world.call(1, 5.0)
-    for rank in (0, 1):
-        for _ in range(300):
-            world.call(rank)
-    assert len(world.judge._waiting) < 20
-    world.judge.finish()
-    record = world.judge.record()
-    assert (record.calls, record.wrong, len(record.findings)) == (600, 300, judging.MOST_FINDINGS)
-    assert record.checked + sum(record.unchecked.values()) == 600
+def test_every_name_of_torchs_nccl_backends_means_nccl(monkeypatch):
+    assert {library_name(name) for name in ("nccl", "nccl2", "nccl-lazy")} == {"rccl" if torch.version.hip else "nccl"}
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    assert (library_name("nccl2"), library_name("GLOO")) == ("rccl", "gloo")

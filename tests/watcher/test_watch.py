@@ -11,6 +11,7 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from conftest import COMMAND, TORCHRUN, command, wait_until
@@ -23,6 +24,7 @@ HOST = socket.gethostname()
 JOBS = ["ddp", "ddp_bf16", "ddp_overflow", "fsdp", "tensor_parallel", "compiled", "pipeline", "plain"]
 if torch.__version__ < "2.6":
     JOBS.remove("fsdp")  # it needs a GPU there
+FLOAT32_JOBS = ["ddp", "tensor_parallel", "pipeline", *(["fsdp_float32"] if "fsdp" in JOBS else [])]
 
 
 @pytest.fixture(scope="session")
@@ -54,23 +56,33 @@ def start(folder, words, *options, env=None):
     return subprocess.Popen(words, cwd=folder, env={**os.environ, **(env or {})}, start_new_session=True, **pipes)
 
 
-def test_healthy_jobs_are_clean_and_have_the_same_losses(tmp_path):
+def test_healthy_jobs_raise_no_alarm_and_have_the_same_losses(tmp_path):
     ran, result = watch(tmp_path, job(3, 9, *JOBS), "--twice=3")
-    assert (ran.code, result.doubts) == (0, []), ran.err
+    assert not result.findings and not result.watched[0].touched, ran.err
+    assert all("checked in full" in doubt for doubt in result.doubts)  # they have 16-bit sums, and large maxima
     assert ran.out == command(*job(3, 9, *JOBS), prefix=[]).out and len(ran.out.splitlines()) == len(JOBS)
     seen = result.to_json()["watch"]
-    assert seen["checked"] == seen["calls"] > 250 and seen["made_twice"] > 20 and seen["job_exit_code"] == 0
+    assert seen["checked"] + sum(seen["partly"].values()) == seen["calls"] > 250
+    assert seen["made_twice"] > 20 and seen["job_exit_code"] == 0
     collectives = "all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather scatter send_recv"
     assert {sort.split()[0] for sort in seen["covered"]} >= set(collectives.split())
     assert "the infinity went in" in seen["nonfinite"][0] and seen["rounding_bounds"]["float32"] < 1e-5
     assert (tmp_path / "run/run.jsonl").stat().st_size < 40_000
 
 
+def test_float32_training_is_clean(tmp_path):
+    ran, result = watch(tmp_path, job(3, 6, *FLOAT32_JOBS))
+    seen = result.to_json()["watch"]
+    assert (ran.code, seen["checked"]) == (0, seen["calls"]), ran.err
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_no_false_alarm_in_many_calls(tmp_path, ranks):
     ran, result = watch(tmp_path, job(ranks, 1200, *JOBS), timeout=3600)
-    assert ran.code == 0 and result.calls > 34_000, ran.err
+    world = result.watched[0]
+    assert (world.findings, world.touched, world.unchecked) == ([], [], {}), ran.err
+    assert result.job_code == 0 and world.calls > 34_000
 
 
 @pytest.mark.parametrize("name", [name for name in ("ddp", "fsdp") if name in JOBS])
@@ -94,7 +106,7 @@ def corrupt(tmp_path_factory, flip):
 def test_a_lowest_bit_in_moved_data_names_the_link(corrupt):
     (finding,) = corrupt.findings
     assert finding.summary == (
-        "all_gather number 2 on the default group, 2,000 float32, called from scenes.py:23: "
+        "all_gather number 2 on the default group, 2,000 float32, called from scenes.py:25: "
         f"rank 2 on {HOST} holds different bits from those that rank {finding.sources[0]} sent, in block 0"
     )
     assert [suspect.receiver for suspect in corrupt.suspects.named] == [2] and corrupt.suspects.hosts == [HOST]
@@ -103,7 +115,7 @@ def test_a_lowest_bit_in_moved_data_names_the_link(corrupt):
 def test_its_folder_is_an_ordinary_one(corrupt, tmp_path, clean_run):
     for name, render in FORMATS.items():
         text = render([corrupt])
-        assert "scenes.py:23" in text and "hunter2" not in text and "cold start" not in text.lower(), name
+        assert "scenes.py:25" in text and "hunter2" not in text and "cold start" not in text.lower(), name
     assert len(FORMATS[BRIEF]([corrupt]).splitlines()) < 24
     assert command("bundle", corrupt.path, "--out", tmp_path / "b.zip").code == 0
     with zipfile.ZipFile(tmp_path / "b.zip") as bundle:
@@ -136,9 +148,16 @@ def test_an_error_within_rounding_needs_the_call_made_twice(tmp_path, flip):
 
 def test_a_nan_that_went_in_is_the_jobs_and_one_that_appeared_is_not(tmp_path, flip):
     ran, result = watch(tmp_path, scene("nan+ones"), env=flip(1, 1, high=True))
-    assert [trial.outcome for trial in result.trials] == ["pass", "wrong"]
+    assert [trial.outcome for trial in result.trials] == ["empty", "wrong"]  # a sum of NaN is not checked
     assert f"the NaN went in on rank 1 on {HOST}" in result.to_json()["watch"]["nonfinite"][0]
     assert ran.code == 1 and "NaN or infinity appeared inside the call" in result.findings[0].summary
+    assert "Not the library's doing" in ran.err
+
+
+def test_a_nan_that_follows_a_wrong_result_is_not_laid_on_the_job(tmp_path, flip):
+    ran, result = watch(tmp_path, scene("ones_twice"), env=flip(1, 1, high=True))
+    assert ran.code == 1 and "Perhaps caused by the wrong result: all_reduce number 2" in ran.err
+    assert not any("library's doing" in render([result]) for render in FORMATS.values())
 
 
 @pytest.mark.parametrize(("name", "about"), [("unlike_ops", "op of call number 2"), ("unlike_sizes", "size")])
@@ -149,7 +168,8 @@ def test_ranks_that_disagree(tmp_path, name, about):
 
 def test_unusual_calls_are_no_false_alarm_and_those_unseen_are_named(tmp_path):
     ran, result = watch(tmp_path, scene("unusual"), "--twice=2")
-    assert (ran.code, ran.out.count("refused:")) == (0, 2), ran.err
+    assert (result.job_code, ran.out.count("refused:")) == (0, 2), ran.err
+    assert all("checked in full" in doubt for doubt in result.doubts) and not result.findings
     reasons = " ".join(result.to_json()["not_tested"])
     assert all(words in reasons for words in ("sparse", "did not wait", "raised an error", "from any rank", "directly"))
     assert "shared memory" in reasons and result.to_json()["watch"]["covered"]["all_reduce float64 sum"] == 1
@@ -219,10 +239,11 @@ def test_signals_reach_the_job_once(tmp_path):
     assert (watcher.returncode, out) == (3, "usr1\n" * 2) and "ended by SIGTERM" in err
 
 
-def test_the_job_outlives_the_watcher_and_a_finding_is_on_disk_while_it_runs(tmp_path, flip):
+def test_the_job_outlives_the_watcher_and_a_finding_is_on_disk_before_it_is_printed(tmp_path, flip):
     watcher = start(tmp_path, scene("pauses"), env=flip(1, 1))
-    wait_until(lambda: (tmp_path / "run/run.jsonl").exists() and collective_truth.load(tmp_path / "run").findings)
+    assert any("collective-truth: CORRUPT" in line for line in watcher.stderr)
     watcher.kill()
+    assert collective_truth.load(tmp_path / "run").verdict == "corrupt"
     (tmp_path / "go").touch()
     assert "The job goes on" in watcher.communicate(timeout=90)[1] and (tmp_path / "finished").exists()
 
@@ -259,6 +280,54 @@ def test_a_rank_that_is_not_watched_is_missing(tmp_path, port):
     other = subprocess.Popen(scene("gather", None), env={**os.environ, **node_of(1, port)})
     ran, result = watch(tmp_path, scene("gather", None), env=node_of(0, port))
     assert (other.wait(60), ran.code, result.doubts[0]) == (0, 3, "rank 1 never reached the watcher")
+
+
+def test_a_requeued_job_starts_and_gets_the_next_folder(tmp_path):
+    for folder in ("run", "run.2", "run.3"):
+        ran = command("watch", "--out=run/", "--", sys.executable, "-c", "print('started')", cwd=tmp_path)
+        assert ran.out == "started\n" and collective_truth.load(tmp_path / folder).sealed
+    assert "the folder is run.3" in ran.err and "--resume" not in ran.err
+
+
+def listening(process):
+    return {
+        each.laddr.ip: each.laddr.port
+        for each in psutil.Process(process.pid).net_connections()
+        if each.status == "LISTEN"
+    }
+
+
+def test_on_one_node_it_listens_on_loopback_alone_and_drops_idle_strangers(tmp_path):
+    watcher = start(tmp_path, scene("pauses"))
+    wait_until((tmp_path / "paused").exists)
+    ports = listening(watcher)
+    try:
+        assert list(ports) == ["127.0.0.1"]
+        with socket.create_connection(("127.0.0.1", ports["127.0.0.1"]), timeout=60) as stranger:
+            assert stranger.recv(1) == b"" and watcher.poll() is None
+    finally:
+        (tmp_path / "go").touch()
+        watcher.communicate(timeout=90)
+    assert watcher.returncode == 0
+
+
+@pytest.mark.parametrize("how", ["a rank says so", "the job runs srun", "the user says so"])
+def test_it_listens_for_other_hosts_when_the_job_has_ranks_there(tmp_path, how):
+    (tmp_path / "srun").write_text('#!/bin/sh\n"$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    words = ["sh", "-c", './srun "$@"; true', "-"] if how == "the job runs srun" else []
+    options = ["--remote"] if how == "the user says so" else []
+    elsewhere = {"RANK_1_HOST": "another"} if how == "a rank says so" else {}
+    watcher = start(tmp_path, [*words, *scene("pauses")], *options, env=elsewhere)
+    wait_until(lambda: "0.0.0.0" in listening(watcher))
+    (tmp_path / "go").touch()
+    said = watcher.communicate(timeout=90)[1]
+    assert watcher.returncode == 0, said
+
+
+def test_a_restart_that_could_not_be_watched_is_not_forgotten(tmp_path):
+    ran, result = watch(tmp_path, scene("breaks_the_store+sums"))
+    assert (ran.code, result.job_code) == (3, 0) and "watching could not begin" in result.doubts[0]
 
 
 def test_from_inside(tmp_path, flip):
