@@ -15,8 +15,8 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from collective_truth.watcher import hooks
+from collective_truth.watcher.buffers import element_of
 from collective_truth.watcher.digest import Weights
-from collective_truth.watcher.operators import element_of
 
 _SIZES = {"cpu": (256, 4, 4, 256), "cuda": (1024, 4, 48, 1024)}
 """Width, layers, sequences and their length."""
@@ -59,14 +59,14 @@ def _timed(work: Callable[[], object], times: int, device: str) -> tuple[float, 
 
 def _by_turns(work: Callable[[], object], times: int, device: str, rounds: int) -> Iterator[tuple[str, float]]:
     """Unwatched, torch has none of our kernels. The first round warms up."""
-    recorder = hooks.recorder
+    issuer = hooks.issuer
     for number in range(rounds + 1):
         for way in ("watched", "plain")[:: 1 if number % 2 else -1]:
-            hooks.recorder = recorder if way == "watched" else None
-            hooks.register_kernels() if hooks.recorder else hooks.libraries.clear()
+            hooks.issuer = issuer if way == "watched" else None
+            hooks.register_kernels() if hooks.issuer else hooks.libraries.clear()
             host, whole = _timed(work, times, device)
             yield from [(way, whole), (f"{way}.host", host)] if number else []
-    hooks.recorder = recorder
+    hooks.issuer = issuer
 
 
 def _digests(device: str) -> Iterator[tuple[str, float]]:

@@ -184,6 +184,7 @@ def _share_memory(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _classes_from(base: type) -> Iterator[type]:
     yield base
+    subclass: type
     for subclass in base.__subclasses__():
         yield from _classes_from(subclass)
 

@@ -73,7 +73,7 @@ class Issuer:
                 return None
             channel = (me, peer, tag) if is_sending else (peer, me, tag)
         sequence = groups.sequence(group, channel)
-        return sequence and Target(group, sequence)
+        return Target(group, sequence) if sequence else None
 
     def begin(
         self,

@@ -192,6 +192,49 @@ def many_groups():
         yield tensors.mul_(0).sum()
 
 
+def writes_before_waits():
+    """On a GPU only. Each write is safe, though it comes before the wait, and leaves no trace in torch's counts."""
+    side, small = torch.cuda.Stream(), torch.ones(4, device=DEVICE)
+    later_ends = (
+        torch.cuda.synchronize,
+        dist.barrier,
+        lambda: dist.all_reduce(small, dist.ReduceOp.MAX),
+        lambda: dist.all_reduce(small, dist.ReduceOp.MAX, async_op=True).wait(),
+    )
+    for step in steps():
+        work = dist.all_reduce(gradient := torch.randn(3_000_000, device=DEVICE), async_op=True)
+        if step % 8 >= 4:
+            work.get_future()
+        later_ends[step % 4]()
+        gradient.data.mul_(3)
+        work.wait()
+        # The library's order alone makes the second sum follow the first.
+        dist.all_reduce(gradient, async_op=True).get_future()
+        work = dist.all_reduce(gradient, async_op=True)
+        with torch.cuda.stream(side):
+            work.wait()
+            gradient.data.zero_()
+        torch.cuda.current_stream().wait_stream(side)
+        yield gradient.sum()
+
+
+def timed():
+    """On a GPU only. Inductor has NCCL estimate the time of calls, which are then never made."""
+    for _ in steps():
+        dist.all_reduce(x := batch())
+        with dist._time_estimator(device=x.device):
+            dist.all_reduce(x)
+        yield x.sum()
+
+
+def hybrid():
+    """Four ranks in a mesh, whose default group makes no call of its own."""
+    from torch.distributed._composable.fsdp import fully_shard
+
+    mesh = init_device_mesh(DEVICE, (2, WORLD // 2), mesh_dim_names=("replicate", "shard"))
+    return train(fully_shard(model(), mesh=mesh))
+
+
 def graph():
     """On a GPU only."""
     dist.all_reduce(x := batch())
