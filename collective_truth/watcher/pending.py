@@ -114,8 +114,8 @@ class PendingCall:
                 return
             self._has_outputs = True
             self._notice_writes()
-            if self.repeat:
-                torch_wait(self.repeat[0])
+            if self.repeat and self.repeat.work:  # a blocking call on NCCL has no Work
+                torch_wait(self.repeat.work)
             for call in list(self.calls):
                 try:
                     self._digest_after(call)
