@@ -15,8 +15,13 @@ TIMINGS = "timings.jsonl"
 
 Samples = dict[str, list[float]]
 
+# We timed nccl-tests 2.19.6 ourselves, on an H100, before these benchmarks. Those timings have no raw records, so every
+# row that divides by one must say so.
 _NCCL_TESTS_MS = {"move": 23.2, "sum.float32": 39.1, "sum.bfloat16": 60.5}
-"""nccl-tests 2.19.6 on an H100, per GiB: writing the input and the expected result, and verifying."""
+"""For each GiB: writing the input and the expected result, and verifying."""
+_NCCL_TESTS_RATE = 800
+"""Checked calls a second, with `-g 2 -c 20001` and 4 KiB, on NCCL 2.32.7."""
+_EARLIER_TIMING = "our earlier, unrecorded timing of nccl-tests"
 
 
 class Machine(Tagged, tag="machine"):
@@ -100,10 +105,6 @@ def _stress(samples: Samples) -> Iterator[Row]:
             yield Row(name, "the same, against those programs unchecked", share, "%", target, at_most=False)
 
 
-_NCCL_TESTS_RATE = 800
-"""Checked calls a second: nccl-tests 2.19.6 with `-g 2 -c 20001` and 4 KiB, on NCCL 2.32.7 and one H100."""
-
-
 def _through_c(samples: Samples) -> Iterator[Row]:
     loops = {
         "small": "loops of small calls",
@@ -120,7 +121,7 @@ def _through_c(samples: Samples) -> Iterator[Row]:
             share, target = 100 * unchecked / checked, 60 if workload == "mix" else 90
             yield Row(name, "against those programs unchecked", share, "%", target, at_most=False)
             if is_headline:
-                versus = f"against nccl-tests' {_NCCL_TESTS_RATE} calls/s"
+                versus = f"against {_EARLIER_TIMING}, {_NCCL_TESTS_RATE} calls/s"
                 yield Row(f"{name}.versus", versus, rate / _NCCL_TESTS_RATE, "x", 35, at_most=False)
 
 
@@ -173,7 +174,7 @@ def _device(samples: Samples) -> Iterator[Row]:
         )
         yield Row(
             f"device.versus.{kind}",
-            f"the same, against nccl-tests' published {theirs} ms",
+            f"the same, against {_EARLIER_TIMING}, {theirs} ms",
             theirs / ours,
             "x",
             10,

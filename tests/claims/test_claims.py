@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT, command
 from PIL import Image, PngImagePlugin
 
+from collective_truth.claims.benchmarks import read_benchmark
 from collective_truth.claims.markers import find_markers
 from collective_truth.cli.claims import main
 from collective_truth.evidence.sources import seal
@@ -281,3 +282,13 @@ def test_benchmark_values_come_from_raw_timings(project):
     project.fails(None, "timings.jsonl has changed")
     seal(folder)
     project.fails(None, "stated '2 s', true '3 s'")
+
+
+def test_a_figure_that_divides_by_an_unrecorded_timing_says_so_and_is_not_in_the_readme():
+    """The README promises that all its numbers come from raw records."""
+    rows = [row for name in ("speed-h100", "speed-h100-c") for row in read_benchmark(ROOT / "logs" / name)]
+    against_nccl_tests = [row for row in rows if "nccl-tests" in row.what]
+    assert len(against_nccl_tests) == 4
+    for row in against_nccl_tests:
+        assert "our earlier, unrecorded timing" in row.what
+        assert row.name not in (ROOT / "README.md").read_text()
