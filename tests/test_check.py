@@ -77,8 +77,8 @@ def seen(tmp_path_factory):
     return {name: [own[name] for own in ranks] for name in ranks[0]}
 
 
-def test_real_damage_to_the_controls_element_is_not_clean(seen):
-    assert seen["control"] == [["inconclusive", 2]] * 2
+def test_real_damage_to_the_controls_element_is_corrupt(seen):
+    assert seen["control"] == [["corrupt", 2]] * 2
 
 
 def test_a_wrong_output_is_no_corruption_where_a_peer_raised_and_the_job_goes_on(seen):

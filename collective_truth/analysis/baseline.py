@@ -1,18 +1,23 @@
 """Failures that the user knows of and accepts, and what was checked when they were accepted."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from collective_truth.analysis.patterns import contract
+from collective_truth.analysis.reach import Rate, Reach, elements_allowed, failure_rates, is_tiny, size_class_of
 from collective_truth.analysis.result import ArmResult, Break, Finding, Result
 from collective_truth.analysis.summaries import bug_for, case_outcomes
 from collective_truth.analysis.verdict import outcome_doubts
 from collective_truth.backends import backend_for
 from collective_truth.errors import UsageError
+from collective_truth.evidence.bundle import names_in
 from collective_truth.oracle.findings import KINDS
 from collective_truth.plan.cases import parse_case
 from collective_truth.plan.model import DEFAULT_MEMORY, PER_NODE, Arm
+from collective_truth.plan.stress import SIZE_CLASSES
 from collective_truth.records.spans import from_mask
 
 BREAKS, UNCHECKED = ("hang", "error"), ("unsupported", "skipped")
@@ -32,6 +37,7 @@ class Entry:
     arms: tuple[str, ...] = ("*",)
     in_programs: bool = False
     """It is about calls of stress programs alone, whose sizes change with the seed."""
+    reach: Reach = field(default_factory=Reach)
 
 
 @dataclass(frozen=True)
@@ -122,8 +128,8 @@ def lasting_doubts(result: Result) -> list[str]:
     return [doubt for doubt in result.doubts if doubt not in excused]
 
 
-def baseline_of(results: Sequence[Result], name: str) -> Baseline:
-    """It accepts just what these runs of one plan saw."""
+def baseline_of(results: Sequence[Result], name: str, hide: Sequence[str] = ()) -> Baseline:
+    """It accepts just what these runs of one plan saw. Its reasons lose the names that a bundle loses."""
     first = results[0]
     for result in results:
         stuck = (f"{b.outcome} in the phase {b.phase}" for b in result.breaks if not place_of(b))
@@ -131,9 +137,11 @@ def baseline_of(results: Sequence[Result], name: str) -> Baseline:
             raise UsageError(f"{result.path} cannot be a baseline, as it does not show all that fails: {doubts[0]}")
         if _extent(result) != _extent(first):
             raise UsageError(f"{first.path} and {result.path} differ in backend, ranks, hardware, arms or cases")
+    # Reasons quote the library's errors, and they are committed, and shown in the reports of other runs.
+    redact = names_in([result.path for result in results], hide)
     return Baseline(
         name=name,
-        entries=tuple(_entries(results)),
+        entries=tuple(replace(entry, reason=redact(entry.reason)) for entry in _entries(results)),
         setting=Setting.of(first),
         arms=ways_of(first),
         cases=contract(first.plan.cases),
@@ -147,47 +155,141 @@ def _extent(result: Result) -> object:
     return Setting.of(result), ways_of(result), set(result.plan.cases)
 
 
+class _Place(NamedTuple):
+    arm: str
+    case: str
+    in_programs: bool
+
+
+@dataclass
+class _Seen:
+    """What the runs saw of one case, on one rank."""
+
+    kinds: set[str] = field(default_factory=set)
+    senders: set[int] = field(default_factory=set)
+    sizes: set[str] = field(default_factory=set)
+    most_wrong: int = 0
+
+
+@dataclass
+class _Failure:
+    """What the runs saw of one case, in one arm."""
+
+    reason: str = ""
+    by_rank: dict[int, _Seen] = field(default_factory=lambda: defaultdict(_Seen))
+    other_kinds: set[str] = field(default_factory=set)
+    """Hangs, errors and refusals. They stop every rank, and which one stops first is a matter of timing."""
+    rate: Rate | None = None
+    """None if it failed in every trial."""
+
+
 def _entries(results: Sequence[Result]) -> Iterator[Entry]:
+    """Cases that fail alike, in the same arms, share an entry."""
     routes = {arm.name: arm.route for arm in results[0].plan.arms}
-    kinds: dict[tuple[str, str, bool], set[str]] = defaultdict(set)
-    reasons: dict[tuple[str, str, bool], str] = {}
-    for result in results:
-        for arm in result.arms:
-            for case, in_programs, seen, reason in _failures(result, arm):
-                kinds[arm.name, case, in_programs] |= seen
-                reasons[arm.name, case, in_programs] = reasons.get((arm.name, case, in_programs)) or reason
-    arms_by_case: dict[tuple[tuple[str, ...], str, bool], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for (name, case, in_programs), seen in kinds.items():
-        ordered = tuple(kind for kind in ENTRY_KINDS if kind in seen)
-        reason = reasons[name, case, in_programs] or f"seen on {results[0].header.started[:10]}"
-        arms_by_case[ordered, reason, in_programs][case].append(name)
-    for (ordered, reason, in_programs), alike in sorted(arms_by_case.items(), key=lambda e: e[0][0][0] in UNCHECKED):
+    failures = _failures(results)
+    ranks_by_call = _ranks_by_call(failures)
+    # An entry that has no cases or arms yet -> each case -> its arms.
+    alike: dict[Entry, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for place, failure in failures.items():
+        reason = failure.reason or f"seen on {results[0].header.started[:10]}"
+        for kinds, reach in _limits(place, failure, ranks_by_call):
+            ordered = tuple(kind for kind in ENTRY_KINDS if kind in kinds)
+            alike[Entry((), ordered, reason, in_programs=place.in_programs, reach=reach)][place.case].append(place.arm)
+    for entry in sorted(alike, key=lambda entry: entry.kinds[0] in UNCHECKED):
         by_arms: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for case, names in alike.items():
+        for case, names in alike[entry].items():
             by_arms[tuple(names)].append(case)
         for arms, cases in by_arms.items():
             used = tuple(dict.fromkeys(routes[name] for name in arms))
             all_of_them = set(arms) == {name for name, route in routes.items() if route in used}
-            patterns = tuple(cases) if in_programs else contract(cases)
-            yield Entry(patterns, ordered, reason, used, ("*",) if all_of_them else arms, in_programs)
+            patterns = tuple(cases) if entry.in_programs else contract(cases)
+            yield replace(entry, cases=patterns, routes=used, arms=("*",) if all_of_them else arms)
 
 
-def _failures(result: Result, arm: ArmResult) -> Iterator[tuple[str, bool, set[str], str]]:
-    """Each with its case, whether that is in a program, its kinds, and a reason if one is known."""
+def _limits(
+    place: _Place, failure: _Failure, ranks_by_call: dict[tuple[str, str], set[int]]
+) -> Iterator[tuple[Collection[str], Reach]]:
+    """The kinds to accept in one case, each with how far it may reach. Ranks that fail alike go together."""
+    if failure.other_kinds:
+        yield failure.other_kinds, Reach(rate=failure.rate)
+    if not failure.by_rank:
+        return
+    if not place.in_programs and is_tiny(place.case):
+        # So few elements can be right by chance on any rank, so the same call at other sizes says which ranks fail.
+        kinds = {kind for seen in failure.by_rank.values() for kind in seen.kinds}
+        yield kinds, Reach(tuple(sorted(ranks_by_call[place.arm, _without_size(place.case)])))
+        return
+    by_kinds: dict[frozenset[str], dict[int, _Seen]] = defaultdict(dict)
+    for rank, seen in sorted(failure.by_rank.items()):
+        by_kinds[frozenset(seen.kinds)][rank] = seen
+    for shared_kinds, ranks in by_kinds.items():
+        if place.in_programs:
+            sizes = {size for seen in ranks.values() for size in seen.sizes}
+            yield shared_kinds, Reach(tuple(ranks), sizes=tuple(size for size in SIZE_CLASSES if size in sizes))
+            continue
+        senders = tuple(sorted({sender for seen in ranks.values() for sender in seen.senders}))
+        elements = elements_allowed(place.case, max(seen.most_wrong for seen in ranks.values()))
+        yield shared_kinds, Reach(tuple(ranks), senders or None, elements, rate=failure.rate)
+
+
+def _ranks_by_call(failures: dict[_Place, _Failure]) -> dict[tuple[str, str], set[int]]:
+    """(arm, a case without its size) -> the ranks that saw it wrong at any size."""
+    ranks: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for place, failure in failures.items():
+        ranks[place.arm, _without_size(place.case)].update(failure.by_rank)
+    return ranks
+
+
+def _without_size(case: str) -> str:
+    return re.sub(r"/n=\d+", "", case)
+
+
+def _failures(results: Sequence[Result]) -> dict[_Place, _Failure]:
+    failures: dict[_Place, _Failure] = defaultdict(_Failure)
+    failed_trials: Counter[_Place] = Counter()
+    all_trials: Counter[str] = Counter()
+    for result in results:
+        for arm in result.arms:
+            _add_findings(result, arm, failures)
+            for case, kind, reason in _unchecked_cases(result, arm):
+                failure = failures[_Place(arm.name, case, False)]
+                failure.other_kinds.add(kind)
+                failure.reason = failure.reason or reason
+            all_trials[arm.name] += len(arm.trials)
+            for case, rate in failure_rates(result, arm).items():
+                failed_trials[_Place(arm.name, case, False)] += rate.failed
+    for place, failed in failed_trials.items():
+        if failed < all_trials[place.arm]:
+            failures[place].rate = Rate(failed, all_trials[place.arm])
+    return failures
+
+
+def _add_findings(result: Result, arm: ArmResult, failures: dict[_Place, _Failure]) -> None:
+    for finding in (finding for trial in arm.trials for finding in trial.findings):
+        case = _at_any_size(finding.case) if finding.place else finding.case
+        failure = failures[_Place(arm.name, case, bool(finding.place))]
+        if not failure.reason and (bug := bug_for(result, finding)):
+            failure.reason = f"{bug.title} ({bug.url})"
+        seen = failure.by_rank[finding.rank]
+        # Which findings keep their slots changes with the seed, and any of its kinds may be all of one slot.
+        seen.kinds.update(*(signs(finding) if finding.parts else [finding.kinds]))
+        seen.senders.update(finding.sources)
+        seen.most_wrong = max(seen.most_wrong, finding.wrong)
+        if finding.place:
+            seen.sizes.add(size_class_of(finding))
+
+
+def _unchecked_cases(result: Result, arm: ArmResult) -> Iterator[tuple[str, str, str]]:
+    """Each case that hung, failed, or was refused or skipped: with which of those, and why."""
     refusals: dict[str, str] = {}
     for trial in arm.trials:
-        for finding in trial.findings:
-            case, bug = _at_any_size(finding.case) if finding.place else finding.case, bug_for(result, finding)
-            # Which findings keep their slots changes with the seed, and any of its kinds may be all of one slot.
-            kinds = set[str]().union(*signs(finding)) if finding.parts else set(finding.kinds)
-            yield case, bool(finding.place), kinds, f"{bug.title} ({bug.url})" if bug else ""
         for broken in trial.breaks:
-            yield str(place_of(broken)), False, {broken.outcome}, broken.reason.partition("\n")[0]
+            yield str(place_of(broken)), broken.outcome, broken.reason.partition("\n")[0]
         for reason, mask in (*trial.skipped.items(), *trial.unsupported.items()):
             refusals |= {result.plan.cases[number]: reason for number in from_mask(mask)}
     for case, outcome in case_outcomes(result, arm).items():
         if outcome in (*UNCHECKED, "not run"):
-            yield case, False, {unchecked_kind(outcome)}, refusals.get(case, "given up after the cases before it broke")
+            yield case, unchecked_kind(outcome), refusals.get(case, "given up after the cases before it broke")
 
 
 def unchecked_kind(outcome: str) -> str:

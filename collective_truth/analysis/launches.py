@@ -14,7 +14,7 @@ from collective_truth.plan.cases import parse_case
 from collective_truth.records.run import End, Found, Start, Streamed, Tally
 from collective_truth.records.spans import Spans, from_mask, to_mask
 
-_ROLES = ("trial", "control", "stage")
+_ROLES = ("trial", "control", "stage", "sizes")
 _UNFINISHED = {"never-written", "contribution-missing", "other-rank-data", "unexplained"}
 """What a call may leave behind when its peer is killed."""
 

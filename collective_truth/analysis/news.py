@@ -20,14 +20,13 @@ from collective_truth.analysis.baseline import (
     unchecked_kind,
     ways_of,
 )
+from collective_truth.analysis.follow_ups import other_sizes_owed
 from collective_truth.analysis.patterns import expand
+from collective_truth.analysis.reach import Rate, failure_rates, is_tiny
 from collective_truth.analysis.result import ArmResult, Finding, News, Result
 from collective_truth.analysis.summaries import case_outcomes
-from collective_truth.plan.cases import parse_case
+from collective_truth.oracle.findings import KINDS
 from collective_truth.records.spans import from_mask
-
-_FEW_ELEMENTS = 4
-"""In a slot. One fault leaves so few all NaN under one seed, zero under another, and a bit off under a third."""
 
 
 def against(result: Result, baseline: Baseline | None) -> Result:
@@ -40,14 +39,18 @@ def against(result: Result, baseline: Baseline | None) -> Result:
     if baseline.injected and not result.plan.injections:
         known = [entry for entry in known if set(entry.kinds) <= {*UNCHECKED}]
         news.void.append("the faults were injected, so they excuse no real ones")
+    if any(entry.reach.ranks is None and not KINDS.keys().isdisjoint(entry.kinds) for entry in known):
+        news.void.append("some entries name no ranks, so their faults could spread unnoticed. Write it again")
     owed = dict.fromkeys(case for pattern in baseline.cases for case in expand(pattern))
     for arm in result.arms:
         is_covered = is_same_setting and baseline.arms.get(arm.name) == ways[arm.name]
         if is_same_setting and not is_covered:
             news.void.append(f"there is no arm {arm.name} on route {ways[arm.name]}, so nothing is known of it")
         outcomes = case_outcomes(result, arm)
+        # A refusal at another size is not written to a baseline, so it cannot be news.
+        outcomes |= {case: outcome for case, outcome in arm.other_sizes.items() if outcome not in UNCHECKED}
         accepted = _Accepted([entry for entry in known if is_covered and _applies(entry, arm)], outcomes)
-        _sort_failures(arm, accepted, news)
+        _sort_failures(arm, accepted, _more_frequent(result, arm, accepted), news)
         _sort_cases(arm, dict.fromkeys(owed if is_covered else (), "not run") | outcomes, accepted, news)
         news.doubts += _hidden(result, arm, baseline)
         news.doubts += (
@@ -97,34 +100,67 @@ class _Accepted:
                 else:
                     self._wild.append((pattern, entry))
 
-    def reason(self, case: str, kinds: Collection[str], in_program: bool = False) -> str | None:
-        """Why one of `kinds` is accepted in that case."""
+    def entries(self, case: str, kinds: Collection[str], in_program: bool = False) -> list[Entry]:
+        """Those that list one of `kinds` for that case."""
         entries = (*self._exact.get(case, ()), *(entry for pattern, entry in self._wild if _matches(case, pattern)))
-        fitting = (e for e in entries if (in_program or not e.in_programs) and any(kind in e.kinds for kind in kinds))
-        return next((entry.reason for entry in fitting), None)
+        return [e for e in entries if (in_program or not e.in_programs) and any(kind in e.kinds for kind in kinds)]
+
+    def reason(self, case: str, kinds: Collection[str]) -> str | None:
+        """Why one of `kinds` is accepted in that case."""
+        return next((entry.reason for entry in self.entries(case, kinds)), None)
 
     def names(self, case: str) -> bool:
         return any(not entry.in_programs for entry in self._exact.get(case, ()))
 
 
 def _owed_signs(finding: Finding) -> set[frozenset[str]]:
-    is_tiny = finding.collective and not finding.place and parse_case(finding.case).count <= _FEW_ELEMENTS
-    return {READINGS if is_tiny and sign <= READINGS else sign for sign in signs(finding)}
+    any_reading = not finding.place and is_tiny(finding.case)
+    return {READINGS if any_reading and sign <= READINGS else sign for sign in signs(finding)}
 
 
-def _sort_failures(arm: ArmResult, accepted: _Accepted, news: News) -> None:
+def _more_frequent(result: Result, arm: ArmResult, accepted: _Accepted) -> dict[str, str]:
+    """Case -> how much more often it fails than the baseline says."""
+    rates: dict[str, tuple[Rate, Rate]] = {}
+    for case, now in failure_rates(result, arm).items():
+        known = [entry.reach.rate for entry in accepted.entries(case, (*KINDS, *BREAKS))]
+        if known and None not in known:
+            rates[case] = now, max(filter(None, known), key=lambda rate: rate.failed / rate.trials)
+    return {
+        case: f"is known in {before} trials, and now fails in {now}"
+        for case, (now, before) in rates.items()
+        if now.has_risen_from(before, len(rates))
+    }
+
+
+def _sort_failures(arm: ArmResult, accepted: _Accepted, more_frequent: dict[str, str], news: News) -> None:
+    news.spread |= more_frequent
     for trial in arm.trials:
         for finding in trial.findings:
-            reasons = [accepted.reason(finding.case, sign, bool(finding.place)) for sign in _owed_signs(finding)]
-            if all(reasons):
-                news.known.setdefault(finding.case, min(filter(None, reasons)))
+            reason = _why_known(finding, accepted, news)
+            if reason and finding.case not in more_frequent:
+                news.known.setdefault(finding.case, reason)
             else:
                 news.findings.append(finding)
         for broken in trial.breaks:
-            if (place := place_of(broken)) and (reason := accepted.reason(place, [broken.outcome])):
+            place = place_of(broken)
+            if place and place not in more_frequent and (reason := accepted.reason(place, [broken.outcome])):
                 news.known.setdefault(place, reason)
             else:
                 news.breaks.append(broken)
+
+
+def _why_known(finding: Finding, accepted: _Accepted, news: News) -> str | None:
+    """None if it is new. Where it is a known fault that has spread, `news` is told how."""
+    reasons = []
+    for sign in _owed_signs(finding):
+        entries = accepted.entries(finding.case, sign, bool(finding.place))
+        excesses = [entry.reach.exceeded_by(finding) for entry in entries]
+        if None not in excesses:
+            if excesses:
+                news.spread.setdefault(finding.case, str(excesses[0]))
+            return None
+        reasons.append(entries[excesses.index(None)].reason)
+    return min(reasons)
 
 
 def _sort_cases(arm: ArmResult, outcomes: dict[str, str], accepted: _Accepted, news: News) -> None:
@@ -151,5 +187,8 @@ def _hidden(result: Result, arm: ArmResult, baseline: Baseline) -> Iterator[str]
             yield f"{place} has {unrecorded:,} more wrong results than its programs record, and they may be new"
         if needs_programs and arm.arm.stress_in(trial.number) and not arm.keeps_going:
             yield f"{place} stopped at its first finding. Give --baseline to the run itself, which then goes on"
+    of_wrong, of_broken = other_sizes_owed(result.plan, arm)
+    if untried := [case for case in of_wrong + of_broken if case not in arm.other_sizes]:
+        yield f"arm {arm.name} did not try what failed at other sizes, such as {untried[0]}, so it may have spread"
     if needs_programs and not arm.stress.calls:
         yield f"arm {arm.name} checked no calls back to back"

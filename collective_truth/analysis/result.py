@@ -40,9 +40,19 @@ def upper_bound(failures: int, trials: int, confidence: float = 0.95) -> float |
     return high
 
 
+def chance_of_so_many(failures: int, trials: int, other_failures: int, other_trials: int) -> float:
+    """Fisher's exact test: if two arms were alike, how likely is it that at least `failures` fell in the first?"""
+    total = failures + other_failures
+    all_ways = _log_choose(trials + other_trials, total)
+    return sum(
+        math.exp(_log_choose(trials, first) + _log_choose(other_trials, total - first) - all_ways)
+        for first in range(failures, min(trials, total) + 1)
+    )
+
+
 def chance_of_no_failure(failures: int, trials: int, other_trials: int) -> float:
-    """Fisher's exact test: if two arms were alike, how likely is it that all the failures fell in the first?"""
-    return math.exp(_log_choose(trials, failures) - _log_choose(trials + other_trials, failures))
+    """The same test, where all the failures fell in the first arm."""
+    return chance_of_so_many(failures, trials, 0, other_trials)
 
 
 EXIT_CODES = {"clean": 0, "corrupt": 1, "inconclusive": 3}
@@ -174,6 +184,10 @@ class Trial:
     stress: StressTotals = field(default_factory=StressTotals)
     streamed: Streamed | None = None
     """One rank's record, which says what the programs were drawn from."""
+    other_sizes: dict[str, str] = field(default_factory=dict)
+    """Case -> outcome, where the arm's failing cases were tried at other sizes after this trial."""
+    is_control: bool = False
+    """It is a control's cold start, which counts as a trial only if it had real damage."""
 
     @property
     def kernel_used(self) -> bool:
@@ -211,6 +225,11 @@ class ArmResult:
     @cached_property
     def stress(self) -> StressTotals:
         return sum((trial.stress for trial in self.trials if trial.streamed), StressTotals())
+
+    @cached_property
+    def other_sizes(self) -> dict[str, str]:
+        """Case -> outcome. These cases are not in the plan."""
+        return {case: outcome for trial in self.trials for case, outcome in trial.other_sizes.items()}
 
     @property
     def keeps_going(self) -> bool:
@@ -282,6 +301,8 @@ class News:
     fixed: Cases = field(default_factory=dict)
     void: list[str] = field(default_factory=list)
     """Why parts of the baseline did not count."""
+    spread: dict[str, str] = field(default_factory=dict)
+    """Case -> how its known fault now reaches further."""
 
     @property
     def verdict(self) -> str:
@@ -316,6 +337,8 @@ class Result:
     """Of a watched job: each of its default groups."""
     job_code: int | None = None
     """That job's own exit code."""
+    hide: tuple[str, ...] = ()
+    """The user's own words to replace in a report that is meant for sharing."""
 
     @property
     def has_cases(self) -> bool:

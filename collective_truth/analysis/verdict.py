@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from collective_truth.analysis.controls import control_doubts, damaged_controls, judge_controls
 from collective_truth.analysis.effects import describe_effects, paths_not_taken
+from collective_truth.analysis.follow_ups import add_other_sizes, add_stages
 from collective_truth.analysis.launches import LaunchView, launch_views
 from collective_truth.analysis.result import ArmResult, Result, Trial, worst_verdict
 from collective_truth.analysis.script import describe_script, script_trials
 from collective_truth.analysis.suspects import find_suspects
-from collective_truth.analysis.trials import control_doubts, disbelieve_refusals, judge_controls, judge_trial, observe
+from collective_truth.analysis.trials import disbelieve_refusals, judge_trial, observe
 from collective_truth.analysis.watch import judge_watch
 from collective_truth.backends import Backend, backend_for
 from collective_truth.errors import UsageError
@@ -63,13 +65,18 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
         if read_logs:
             trial.observed = observe(backend_for(plan.backend_of(arm), plan.device), trial, views)
     disbelieve_refusals(plan, trials)
+    controls = list(damaged_controls(by_role["control"]))
+    # The stages and the other sizes repeat what had failed, so they must not weigh twice in placing the blame.
+    first_findings = [finding for trial in (*trials, *controls) for finding in trial.findings]
+    add_stages(trials, by_role["stage"])
+    add_other_sizes(trials, by_role["sizes"])
 
-    result = assemble(evidence, trials, problems)
+    result = assemble(evidence, trials + controls, problems)
     result.controls = judge_controls(by_role["control"], plan.nproc)
-    result.suspects = find_suspects(result.findings, by_role["stage"], result.nodes, plan.nproc)
+    result.suspects = find_suspects(first_findings, by_role["stage"], result.nodes, plan.nproc)
     # Format 1 had no control for the kernel.
     kernel_owed = evidence.header.format > 1 and any(trial.kernel_used for trial in result.trials)
-    result.doubts += control_doubts(result.controls, kernel_owed)
+    result.doubts += control_doubts(result.controls, by_role["control"], kernel_owed)
     result.doubts += _lost_trust(result)
     result.doubts += _passed_untested(result)
     # A replay is asked for certain programs, whatever they hold.
@@ -113,7 +120,9 @@ def _arms(evidence: Evidence, trials: list[Trial], problems: list[str]) -> list[
             arm.planned = max(1, reached.get(arm.name, 0))
     for trial in sorted(trials, key=lambda trial: trial.number):
         arm = arms.get(trial.arm) or arms[plan.arms[0].name]
-        if trial.arm != arm.name or not 0 <= trial.number - arm.arm.first_trial < (
+        if trial.is_control:
+            arm.planned += 1
+        elif trial.arm != arm.name or not 0 <= trial.number - arm.arm.first_trial < (
             arm.planned if plan.duration else arm.arm.repeats
         ):
             problems.append(f"there are records of arm {trial.arm}, trial {trial.number}, which is not in the plan")
@@ -200,6 +209,10 @@ def _history_notes(evidence: Evidence, result: Result) -> Iterator[str]:
             yield f"Before it was resumed, the run {stop.reason}."
     if discounted := sum(trial.discounted for trial in result.trials):
         yield f"{discounted} wrong outputs do not count as corruption, because a peer failed in the same call."
+    if any(trial.is_control for trial in result.trials):
+        yield "A control had real damage beside its planted bit, so its cold start counts as one more wrong trial."
+    if resized := sum(len(arm.other_sizes) for arm in result.arms):
+        yield f"The isolated calls that failed were made again at other sizes, in {resized:,} more cases."
     if continued := sum(trial.starts > 1 for trial in result.trials):
         yield f"After a case broke, {continued} trials went on from the next case in new processes."
     for collective in dict.fromkeys(entry.collective for entry in evidence.entries(GaveUp)):

@@ -9,13 +9,15 @@ import typer
 
 from collective_truth.cli import options
 from collective_truth.cli.options import option
+from collective_truth.cli.output import require_hideable
 from collective_truth.errors import UsageError, require_known
 
 
 def bundle(
     folders: options.Folders,
     out: Annotated[Path | None, option(help="The zip file. Default: DIR's name, here.", metavar="FILE")] = None,
-    hide: Annotated[list[str] | None, option(help="Another word to replace.", metavar="WORD")] = None,
+    hide: options.Hide = None,
+    quiet: Annotated[bool, option("--quiet", help="Do not print the replaced names, as in a public CI log.")] = False,
 ) -> None:
     """Pack one run, or doctor's, for sharing, with host names, user names, home paths and addresses replaced."""
     from collective_truth.analysis.result import worst_verdict
@@ -39,6 +41,8 @@ def bundle(
 
     files, names = write_bundle(folders, out, hide or (), check)
     print(printable(f"Wrote {out}: {files} files. Read back, it gives the same verdict: {verdict}."))
+    if quiet:
+        return
     print("Logs are free text: read them before you publish. These names stand for:")
     for kind in ("host", "user", "name"):
         for name, alias in names.aliases[kind].items():
@@ -54,6 +58,7 @@ def bundle(
 def baseline(
     folders: options.Folders,
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The YAML file.")] = Path("baseline.yaml"),
+    hide: options.Hide = None,
 ) -> None:
     """Write a run's failures as known, to edit and commit. Several runs of one plan catch those that come and go."""
     from collective_truth.analysis.baseline import baseline_of
@@ -62,9 +67,12 @@ def baseline(
     from collective_truth.evidence.folder import create
     from collective_truth.report.document import printable
 
-    text = baseline_text(baseline_of(load_all(folders), str(out)))
+    known = baseline_of(load_all(folders), str(out), hide or ())
+    for word in filter(None, hide or ()):
+        if kept := [name for name in (*known.arms, *known.functions) if word in name]:
+            raise UsageError(f"cannot hide {word}: later runs are matched by the name {kept[0]}. Rename that")
     with create(out) as file:
-        file.write(text.encode(errors="replace"))
+        file.write(baseline_text(known).encode(errors="replace"))
     print(printable(f"Wrote {out}. Read it, since all that it lists is accepted; then give it to --baseline."))
 
 
@@ -91,13 +99,16 @@ def diff(
     a: Annotated[Path, typer.Argument(metavar="A", help=_SIDE, show_default=False)],
     b: Annotated[Path, typer.Argument(metavar="B", help=_SIDE, show_default=False)],
     format: Annotated[str, typer.Option("--format", help="text, json or markdown.")] = "text",
+    hide: options.Hide = None,
 ) -> None:
     """Compare two machines or two runs, and name the runs that would explain different outcomes."""
     from collective_truth.analysis.diff import diff_sides, load_side
-    from collective_truth.report.diff import DIFF_FORMATS
+    from collective_truth.report.diff import DIFF_FORMATS, diff_as_issue
 
     render = DIFF_FORMATS[require_known("format", format, DIFF_FORMATS)]
-    print(render(diff_sides(load_side(a), load_side(b))))
+    require_hideable(hide or (), {format})
+    compared = diff_sides(load_side(a), load_side(b))
+    print(diff_as_issue(compared, hide) if hide else render(compared))
 
 
 def figures(

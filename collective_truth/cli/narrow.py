@@ -27,6 +27,7 @@ def replay(
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
     write: options.Write = None,
+    hide: options.Hide = None,
 ) -> None:
     """Repeat a run, or one finding, with the same seed, arm and case."""
     from collective_truth.analysis.verdict import load
@@ -37,7 +38,8 @@ def replay(
     if (program is None and alone) or (program or 0) < 0:
         raise UsageError("--program takes a program's number, from 0; and --alone goes with it")
     programs = None if program is None else range(program if alone else 0, program + 1)
-    show, request = Printer(format, verbose, write), replay_request(load(folder), arm, trial, case, trust, programs)
+    show = Printer(format, verbose, write, hide=hide)
+    request = replay_request(load(folder), arm, trial, case, trust, programs)
     raise typer.Exit(show([Job(request, out, resume=False, progress=for_terminal()).run_here()]))
 
 
@@ -99,6 +101,7 @@ def doctor(
     out: options.Out = None,
     format: options.TextOrJson = "text",
     verbose: options.Verbose = False,
+    hide: options.Hide = None,
 ) -> None:
     """Garbage output across GPUs? Find out in about a minute whether communication is to blame."""
     from collective_truth.analysis.result import EXIT_CODES
@@ -123,6 +126,8 @@ def doctor(
     request.check()
     switches = [parse_arm(f"switch:{text}").env for text in switch or () if text.strip()]
     diagnosis = examine(request, switches, out or default_folder("doctor"), for_terminal(failures_expected=True))
+    for run in diagnosis.runs:
+        run.hide = tuple(hide or ())
     issue = write_issue(diagnosis)
     if format == "json":
         print(json.dumps(doctor_json(diagnosis, issue)))

@@ -36,6 +36,14 @@ Write = Annotated[
         "--write", help="Also write the report here, as its ending says: .txt .json .md .html .xml.", metavar="FILE"
     ),
 ]
+Hide = Annotated[
+    list[str] | None,
+    option(
+        "--hide",
+        help="Another word to replace in what is written for sharing.",
+        metavar="WORD",
+    ),
+]
 BaselinePath = Annotated[
     Path | None,
     option("--baseline", help="Known failures: a run folder, or a file from `baseline`. Exit 0 if nothing is new."),

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,14 @@ _ENDINGS = {".txt": "text", ".json": "json", ".md": "markdown", ".html": "html",
 
 
 class Printer:
-    def __init__(self, format: str, verbose: bool, files: Sequence[Path] | None, baseline: Path | None = None) -> None:
+    def __init__(
+        self,
+        format: str,
+        verbose: bool,
+        files: Sequence[Path] | None,
+        baseline: Path | None = None,
+        hide: Sequence[str] | None = None,
+    ) -> None:
         """All is checked now, before any slow work."""
         from collective_truth.analysis.baseline_file import load_baseline
         from collective_truth.report.formats import BRIEF
@@ -24,6 +32,9 @@ class Printer:
         require_known("format", format, _ENDINGS.values())
         self._format = BRIEF if format == "text" and not verbose else format
         self._files = {file: _format_of(file) for file in files or ()}
+        self._hide = tuple(hide or ())
+        # Text on a terminal is for the user alone, so it may go with a Markdown file.
+        require_hideable(self._hide, {*self._files.values(), *([] if format == "text" else [format])})
         self.baseline = load_baseline(baseline) if baseline else None
 
     def __call__(self, results: Sequence["Result"], formats: Mapping[str, "Renderer"] | None = None) -> int:
@@ -32,7 +43,8 @@ class Printer:
         from collective_truth.report.document import printable
         from collective_truth.report.formats import FORMATS
 
-        results, formats = [against(result, self.baseline) for result in results], formats or FORMATS
+        results = [replace(against(result, self.baseline), hide=self._hide) for result in results]
+        formats = formats or FORMATS
         code = exit_code(results)
         print(formats[self._format](results), flush=True)
         for file, format in self._files.items():
@@ -43,6 +55,15 @@ class Printer:
                 print(printable(f"error: {file} could not be written: {error.strerror}"), file=sys.stderr)
                 code = code or 3
         return code
+
+
+def require_hideable(hide: Sequence[str], formats: set[str]) -> None:
+    """Refuses `--hide` wherever some of the output would still show the words."""
+    if hide and formats != {"markdown"}:
+        raise UsageError(
+            "--hide goes with Markdown alone: add --format markdown, or --write FILE.md, and no other format. "
+            "To share another format, make a bundle with --hide, and give that bundle in place of the folder"
+        )
 
 
 def _format_of(file: Path) -> str:

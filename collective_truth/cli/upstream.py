@@ -91,6 +91,7 @@ def run(
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
     write: options.Write = None,
+    hide: options.Hide = None,
 ) -> int:
     """Run a kept script, unmodified, over a plan's arms. The verdict and the exit code are the script's own claim."""
     from collective_truth.conductor.progress import for_terminal
@@ -108,7 +109,7 @@ def run(
         timeout=timeout,
         unsafe=unsafe or None,
     )
-    script, request, show = kept(name), load_request(plan, flags), Printer(format, verbose, write)
+    script, request, show = kept(name), load_request(plan, flags), Printer(format, verbose, write, hide=hide)
     return show([run_script(script, request, out, for_terminal(), repeatable(sys.argv[1:]))])
 
 

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from collective_truth.analysis.follow_ups import other_sizes_owed
 from collective_truth.analysis.result import ArmResult, Result
 from collective_truth.analysis.suspects import likeliest_link
 from collective_truth.analysis.verdict import judge, load
@@ -14,7 +15,7 @@ from collective_truth.conductor.cluster import Cluster
 from collective_truth.conductor.progress import Progress
 from collective_truth.conductor.resume import require_same_software
 from collective_truth.conductor.session import Launch, Session
-from collective_truth.conductor.trials import Trials
+from collective_truth.conductor.trials import Trials, broken_position
 from collective_truth.errors import Interrupted
 from collective_truth.evidence.folder import JOURNAL, Appender, claim, new_header, now, require_unused
 from collective_truth.evidence.reader import read_runs
@@ -24,7 +25,7 @@ from collective_truth.plan.collectives import REDISTRIBUTE
 from collective_truth.plan.model import Plan
 from collective_truth.plan.privacy import Portable
 from collective_truth.records.run import Began, Finished, Header, Stopped
-from collective_truth.records.spans import from_mask
+from collective_truth.records.spans import from_mask, from_spans
 
 
 class Sweep:
@@ -96,6 +97,8 @@ class Sweep:
         if self.plan.locate and self.plan.nproc > 2 and any(not finding.place for finding in result.findings):
             self.progress.say("running smaller groups to find who is at fault")
             run_stages(session, result)
+        for arm in result.arms:
+            run_other_sizes(session, arm, self.progress)
 
 
 def _so_far(session: Session) -> Result:
@@ -116,6 +119,37 @@ def run_controls(session: Session, result: Result) -> None:
     for case, fault in controls(worked, any(trial.kernel_used for trial in trials)):
         if all(control.case != case.id for control in result.controls):
             session.launch([Launch("control", model.arm, 0, session.everyone, [0], [fault], cases=[case.id])])
+
+
+def run_other_sizes(session: Session, arm: ArmResult, progress: Progress) -> None:
+    """Makes the arm's failing cases of stress at other sizes, and goes on in new processes after any that breaks."""
+    of_wrong, of_broken = other_sizes_owed(session.plan, arm)
+    cases = of_wrong + of_broken
+    remaining = [number for number, case in enumerate(cases) if case not in arm.other_sizes]
+    if not remaining:
+        return
+    progress.say(f"trying what failed in arm {arm.name} at other sizes")
+    failed = next(trial for trial in arm.trials if trial.wrong or trial.breaks)
+    expects_hangs = False
+    while remaining:
+        launch = Launch(
+            role="sizes",
+            arm=arm.name,
+            trial=failed.number,
+            members=session.everyone,
+            numbers=range(len(remaining)),
+            inject=arm.arm.inject,
+            attempt=1,  # It continues the trial, whose first calls are over.
+            cases=[cases[number] for number in remaining],
+            hurried=[at for at, number in enumerate(remaining) if expects_hangs or number >= len(of_wrong)],
+        )
+        answers = session.launch([launch], [arm.name]).values()
+        position = broken_position(answers)
+        if position is None:
+            return
+        expects_hangs = expects_hangs or any(answer.outcome == "hang" for answer in answers)
+        done = set.intersection(*(set(from_spans(answer.checked)) for answer in answers)) | {position}
+        remaining = [number for at, number in enumerate(remaining) if at not in done]
 
 
 def run_stages(session: Session, result: Result) -> None:

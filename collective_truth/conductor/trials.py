@@ -85,7 +85,7 @@ class Trials:
         # A planted hang says nothing of the arms without it.
         self._hangs: dict[object, Hangs] = defaultdict(lambda: Hangs(self._collectives))
         self._have_hung: set[str] = set()
-        begun = [trial for arm in earlier for trial in arm.trials]
+        begun = [trial for arm in earlier for trial in arm.trials if not trial.is_control]
         done = [trial for trial in begun if trial.outcome != "missing"]
         self._begun, self._done = ({(trial.arm, trial.number) for trial in trials} for trials in (begun, done))
         self._hopeless = Counter(trial.arm for trial in done if _was_hopeless(trial))
@@ -156,7 +156,7 @@ class Trials:
             worked = set.intersection(*(set(from_spans(answer.checked)) for answer in answers))
             hangs.worked(arm.name, worked)
             checked |= worked
-            if (position := _broken_position(answers)) is None:
+            if (position := broken_position(answers)) is None:
                 unstarted = any(answer.phase in STARTING for answer in answers)
                 break
             case = remaining[position]
@@ -188,7 +188,7 @@ def _position(answer: Ran, otherwise: int) -> int:
     return otherwise if answer.position is None else answer.position
 
 
-def _broken_position(answers: Collection[Ran]) -> int | None:
+def broken_position(answers: Collection[Ran]) -> int | None:
     """Of the case in which the launch broke; None if it finished, or broke outside the cases.
 
     A slow rank may still be starting when another fails in its first case. That is no failure to start.

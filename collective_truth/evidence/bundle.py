@@ -21,6 +21,7 @@ from collective_truth.evidence.sources import (
     Source,
     checksum,
     is_evidence,
+    open_source,
     open_sources,
     seal_problems,
     seal_text,
@@ -117,6 +118,11 @@ class Redactor:
             return self.names.exactly("host", host) + mark + self.names(node)
         kind = next((kind for kind, holds in _HOLDS.items() if holds.fullmatch(field)), None)
         return self.names.exactly(kind, value) if kind else self.names(value)
+
+
+def names_in(runs: Sequence[Path], hide: Iterable[str]) -> Names:
+    """What replaces the names of those runs, and the words in `hide`, in any text that is meant for sharing."""
+    return Redactor([open_source(path) for path in runs], hide).names
 
 
 def _is_verbatim(value: str, field: str, parent: str) -> bool:

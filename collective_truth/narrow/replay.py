@@ -45,11 +45,7 @@ def replay_request(
     if programs is not None and (case is not None or not any(each.stress for each in arms)):
         raise UsageError("--program goes with a run that had stress programs, and not with --case")
     arms = tuple(replace(each, stress=None if case else _same_programs(result, each, programs)) for each in arms)
-    if case is not None and case not in plan.cases:
-        raise UsageError(f"{result.path} has no case {case}")
-    # A fault may need the calls that came before it.
-    order = [plan.cases[number] for number in plan.order(arms[0].first_trial)]
-    cases = plan.cases if case is None else tuple(order[: order.index(case) + 1])
+    cases = plan.cases if case is None else tuple(cases_up_to(result, arms[0].first_trial, case))
     inherited = _inherited(result)
     plan = replace(plan, arms=tuple(replace(each, env=inherited | each.env) for each in arms))
     origin = StoredPlan(plan, result.header.origin, result.path)
@@ -76,6 +72,18 @@ def replay_request(
     )
     request.check()
     return request
+
+
+def cases_up_to(result: Result, trial: int, case: str) -> list[str]:
+    """That case, after those that the trial ran before it, since a fault may need them."""
+    order = [result.plan.cases[number] for number in result.plan.order(trial)]
+    if case in order:
+        return order[: order.index(case) + 1]
+    # Controls, stages and the calls at other sizes have cases that are not in the plan.
+    failed = {finding.case for finding in result.findings if finding.collective and not finding.place}
+    if case in failed or any(broken.case == case for broken in result.breaks):
+        return [case]
+    raise UsageError(f"{result.path} has no case {case}")
 
 
 def _same_programs(result: Result, arm: Arm, programs: range | None) -> Stress | None:

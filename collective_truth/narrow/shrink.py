@@ -10,7 +10,7 @@ from collective_truth.analysis.summaries import size_of
 from collective_truth.conductor.choice import choose_stack
 from collective_truth.errors import UsageError
 from collective_truth.narrow.lab import CALIBRATION_TRIALS, MAX_REPEATS, Lab, OutOfTime, Setup, repeats_for
-from collective_truth.narrow.replay import require_own_calls
+from collective_truth.narrow.replay import cases_up_to, require_own_calls
 from collective_truth.plan.cases import NO_CALL, PLAIN_GATHER, Case, parse_case
 from collective_truth.plan.model import C_ROUTE, SYMM_MEM_ROUTE, Arm, Plan, PlannedCall
 from collective_truth.plan.privacy import recorded_value
@@ -77,6 +77,9 @@ def choose_target(result: Result, arm: str | None, case: str | None) -> Target:
     require_own_calls(result)
     # A fault that shows in an isolated case needs no program. Of one that does, the first finding is the cause.
     alone = sorted((finding for finding in result.findings if not finding.place), key=size_of)
+    # A planned case comes first, since only for those is it known how often they fail.
+    planned = set(result.plan.cases)
+    alone.sort(key=lambda finding: finding.case not in planned)
     wrong = [Target(f.arm, f.trial, "wrong", f.case if f.collective else None, 0, 0) for f in alone]
     placed = sorted(((f.place, f) for f in result.findings if f.place), key=lambda p: (p[0].program, p[0].call))
     wrong += [Target(f.arm, f.trial, "wrong", f.case, 0, 0, place.program, place.call) for place, f in placed]
@@ -364,7 +367,8 @@ class ProgramShrinker(Shrinker):
 def shrinker_for(result: Result, target: Target, lab: Lab, say: Callable[[str], None]) -> Shrinker:
     plan = result.plan
     if target.program is None:
-        return Shrinker(lab, target, [plan.cases[number] for number in plan.order(target.trial)], say)
+        order = [plan.cases[number] for number in plan.order(target.trial)]
+        return Shrinker(lab, target, cases_up_to(result, target.trial, target.case) if target.case else order, say)
     trial = next(each for each in result.trials if (each.arm, each.number) == (target.arm, target.trial))
     if not (trial.streamed and lab.arm.stress):
         raise UsageError(f"{result.path} has lost the record of what its programs were drawn from. Use `replay` first")

@@ -38,6 +38,9 @@ _HIDDEN_SIZES = (768, 1024, 2048, 2880, 4096, 5120, 7168, 8192)
 _BUCKETS = (MIB, 25 * MIB)
 """DDP's first, and its others."""
 _BYTES = {"small": (1, 32 * KIB), "medium": (32 * KIB, MIB), "large": (MIB, 48 * MIB)}
+SIZE_CLASSES = ("empty", *_BYTES)
+_OTHER_COUNTS = (37, 512, 4099, 32 * KIB)
+_LARGEST_OTHER_SLOT, _LARGEST_OTHER_CALL = 2 * MIB, 64 * MIB
 _SIZE_MIXES = {
     ("small",): 9,
     ("small", "small", "small", "medium"): 3,
@@ -91,6 +94,24 @@ def menu_cases(
     return list(dict.fromkeys(cases))
 
 
+def draws_any_size(stress: Stress) -> bool:
+    """Whether only the programs cover sizes. A brief one follows a suite, which has sizes of its own."""
+    return not (stress.brief or stress.exact or stress.counts or stress.like or stress.script)
+
+
+def at_other_sizes(cases: Iterable[str], world: int, only_extremes: bool = False) -> list[str]:
+    """Each case at a few fixed sizes from small to large, both aligned and not. A baseline names them, so they stay."""
+    resized = []
+    for case in map(parse_case, cases):
+        # A call's memory grows with its slots, so among many ranks the largest size is smaller.
+        slot_bytes = min(_LARGEST_OTHER_SLOT, _LARGEST_OTHER_CALL // most_slots(case.call, world))
+        largest = max(1, slot_bytes // DTYPES[case.dtype].itemsize // (case.columns or 1))
+        counts = [count for count in _OTHER_COUNTS if count < largest]
+        counts = [*(counts[:1] if only_extremes else counts), largest]
+        resized += [replace(case, count=count) for count in counts]
+    return list(dict.fromkeys(case.id for case in resized if not case.obstacle(world)))
+
+
 def size_class(nbytes: int) -> str:
     """Of a slot."""
     return next((name for name, (_, high) in _BYTES.items() if nbytes <= high), "large") if nbytes else "empty"
@@ -137,6 +158,7 @@ class Menu:
         """By call: the modes and groups that it has, and `in_place`."""
         self.counts: dict[str, list[int]] = {}
         """By call: those of the sizes asked for that it took, and had the memory for."""
+        self._kind_counts: dict[Case, list[int]] = {}
         self._like = list(_cut_into_programs(stress.like, {case.id for case in cases}, world))
         for case in () if stress.like else cases:
             if case.count in stress.counts and case.count not in self.counts.setdefault(case.call, []):
@@ -147,6 +169,8 @@ class Menu:
                 ways.add(case.group)
             kind = case if stress.exact else replace(case, count=0, root=case.root and 0, offset=0, in_place=False)
             drawn = not case.mode and (stress.exact or not (case.group or case.via == COMPILED))
+            if drawn and case.count in stress.counts and case.count not in self._kind_counts.setdefault(kind, []):
+                self._kind_counts[kind].append(case.count)
             if drawn and kind not in self.kinds.get(case.call, ()):
                 self.kinds.setdefault(case.call, []).append(kind)
         self.weights = [_CALL_WEIGHTS.get(call, 1) * (_FAVOUR if call in favoured else 1) for call in self.kinds]
@@ -156,6 +180,10 @@ class Menu:
     @property
     def is_empty(self) -> bool:
         return not (self.kinds or self.stress.script or self._like)
+
+    def counts_for(self, kind: Case) -> list[int] | None:
+        """Those of the sizes asked for that may be drawn. Where faults are known, only those at which it passed."""
+        return self._kind_counts.get(kind) if self.stress.only_passed else self.counts.get(kind.call)
 
     def _is_loop(self, number: int) -> bool:
         return self.stress.loops > 0 and (number + 1) % self.stress.loops == 0
@@ -203,7 +231,7 @@ class _Draw:
 
     def _count(self, kind: Case, size: str) -> int:
         random, itemsize = self._random, DTYPES[kind.dtype].itemsize
-        if counts := self._menu.counts.get(kind.call):
+        if counts := self._menu.counts_for(kind):
             return random.choice(counts)
         low, high = (max(1, nbytes // itemsize) for nbytes in _BYTES[size])
         high = max(1, min(high, self._largest // itemsize // most_slots(kind.call, self._menu.world)))

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -155,15 +155,15 @@ def _side_json(side: Side) -> dict[str, Any]:
     return {"label": side.label, "verdict": result and result.verdict, "injected": result and result.plan.injections}
 
 
-def _as_issue(diff: Diff) -> str:
+def diff_as_issue(diff: Diff, hide: Sequence[str] = ()) -> str:
     sides = diff.a, diff.b
     # The saved output of `env` has no records to learn its host from.
     hosts = [side.fingerprint.get("host.name", "") for side in sides if not side.result]
-    return as_issue([side.result for side in sides if side.result], [diff_document(diff)], hosts)
+    return as_issue([side.result for side in sides if side.result], [diff_document(diff)], [*hosts, *hide])
 
 
 DIFF_FORMATS: dict[str, Callable[[Diff], str]] = {
     "text": lambda diff: as_text(diff_document(diff)),
     "json": lambda diff: json.dumps(diff_json(diff)),
-    "markdown": _as_issue,
+    "markdown": diff_as_issue,
 }

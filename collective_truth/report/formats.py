@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from collective_truth.analysis.result import Result, worst_first, worst_verdict
-from collective_truth.evidence.bundle import Redactor
-from collective_truth.evidence.sources import open_source
+from collective_truth.evidence.bundle import names_in
 from collective_truth.plan.privacy import Secrets
 from collective_truth.report.brief import as_screen, runs_brief
 from collective_truth.report.data import results_json
@@ -24,7 +23,7 @@ BRIEF = "brief"
 
 def as_issue(results: Sequence[Result], documents: Sequence[Document], hide: Sequence[str] = ()) -> str:
     """Markdown is for posting in public, so it loses the names that a bundle loses."""
-    names = Redactor([open_source(result.path) for result in results], hide).names
+    names = names_in([result.path for result in results], [*hide, *(word for each in results for word in each.hide)])
     return as_markdown(*(redacted(document, names) for document in documents))
 
 

@@ -223,6 +223,12 @@ class Batch:
         self._snapshots = {at: mirror[bases[at] : bases[at] + self.shapes[at].size].clone() for at in mismatched}
         return sorted([*self._snapshots, *self._buffers])
 
+    def take_snapshot(self, at: int) -> None:
+        """Lets `damage` examine a small call that `to_examine` did not name."""
+        start, stop = self._bases[at], self._bases[at] + self.shapes[at].size
+        self._arena.read(start, stop)
+        self._snapshots[at] = self._arena.mirror[start:stop].clone()
+
     def damage(self, at: int) -> Damage | None:
         blueprint = self.blueprint(at)
         known = self._buffers.get(at)

@@ -236,14 +236,22 @@ class Stream:
         record = self.records[held]
         found: list[Found] = []
         controls = self._plant(held, batch, refused)
-        for at in batch.to_examine():
+        suspected = batch.to_examine()
+        # Where the library had flipped the very same bit, the control has mended the call. Taking it out shows that.
+        unnoticed = controls.keys() - suspected
+        for at in unnoticed:
+            batch.take_snapshot(at)
+        for at in sorted([*suspected, *unnoticed]):
             if at in refused:
                 continue
             damage = batch.damage(at)
             if control := controls.get(at):
                 batch.flip(at, control.offset)
                 with_control, damage = damage, batch.damage(at)
-                record.caught += control.is_all_of(with_control) or damage is not None
+                if at in unnoticed:
+                    record.caught += with_control is None and damage is not None
+                else:
+                    record.caught += control.is_all_of(with_control) or damage is not None
             self._pulse()
             if damage is None:
                 continue

@@ -100,6 +100,10 @@ def test_a_fault_is_known_only_in_its_own_arm(sweep, held):
         (f"case: {SUM}", "case: all_reduce/*", 1, "too wide"),
         (f"case: {SUM}", 'case: "*"', 1, "too wide"),
         ("kind:", "route: functional\n    kind:", 1, "NEW CORRUPTION"),
+        ("kind:", "rank: 0\n    kind:", 1, "not on rank 1"),
+        ("kind:", "rank: [0-1]\n    kind:", 0, "NOTHING NEW"),
+        ("kind:", 'rank: "*"\n    kind:', 0, "NOTHING NEW"),
+        ("kind:", "kind:", 0, "name no ranks"),
         ("kind:", "stress: true\n    kind:", 1, "NEW CORRUPTION"),
         ("gloo", "nccl", 1, "says nothing of gloo"),
         ("nproc: 2", "nproc: 4", 1, "at 4 ranks"),
@@ -280,6 +284,10 @@ def test_a_file_as_an_editor_saves_it(known, held):
         (SUM, '"*"\n    stress: true', "any collective"),
         (GATHER, '"*"', "takes no"),
         ("cases:", "#", "needs cases"),
+        ("kind:", "rank: 2\n    kind:", "from 0 to 1"),
+        ("kind:", "from: [1-0]\n    kind:", "cannot read the rank"),
+        ("kind:", "trials: 3 of 2\n    kind:", "as in 2 of 20"),
+        ("kind:", "size: huge\n    kind:", "unknown size"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(known, held, old, new, complaint):

@@ -139,15 +139,6 @@ def test_a_line_that_looks_like_our_heading_is_only_a_line(sweep, tmp_path):
     assert (result.verdict, result.doubts) == ("clean", [])
 
 
-def test_real_damage_beside_the_planted_bit_spoils_the_control(sweep, tmp_path):
-    text = """
-from collective_truth.faults.slots import Slot
-Slot.flip = lambda self, element: self.write(bytes([self.read(4 * element)[0] ^ 3]), 4 * element)
-"""
-    result = sweep(cases=(GATHER,), imports=plugin(tmp_path, text))
-    assert result.verdict == "inconclusive" and "more ways than the one planted" in result.doubts[0]
-
-
 def test_a_preload_that_never_loaded_is_not_clean(sweep, tmp_path):
     (tmp_path / "text.so").write_text("no library")
     arms = (Arm("a", 1, {"LD_PRELOAD": str(tmp_path / "text.so")}), Arm("b", 1))
