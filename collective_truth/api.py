@@ -135,6 +135,7 @@ def run(
         stress=_stress,
         traffic=_traffic,
         expects_faults=known.needs_programs(bool(_stress)) if known else None,
+        known_wrong=known.wrong_cases() if known else {},
     )
     request = load_request(None if plan is None else str(plan), flags)
     shown = for_terminal() if progress else Progress()

@@ -3,10 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from collective_truth.analysis.patterns import contract
+from collective_truth.analysis.patterns import contract, expand, matches
 from collective_truth.analysis.reach import Rate, Reach, elements_allowed, failure_rates, is_tiny, size_class_of
 from collective_truth.analysis.result import ArmResult, Break, Finding, Result
 from collective_truth.analysis.summaries import bug_for, case_outcomes
@@ -38,6 +39,10 @@ class Entry:
     in_programs: bool = False
     """It is about calls of stress programs alone, whose sizes change with the seed."""
     reach: Reach = field(default_factory=Reach)
+
+    def applies_to(self, arm: str, route: str) -> bool:
+        names_arm = any(matches(arm, pattern) for pattern in self.arms)
+        return names_arm and any(matches(route, pattern) for pattern in self.routes)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,28 @@ class Baseline:
     def needs_programs(self, is_stress: bool) -> bool:
         """If so, known faults must not stop them. A default run that never got to its programs need not start now."""
         return is_stress or self.programs
+
+    def wrong_cases(self) -> dict[str, tuple[str, ...]]:
+        """Arm -> the isolated cases that give wrong data. Programs draw those calls at the sizes that are not listed.
+
+        A call that hangs or fails at any size is left out, since that would end the programs.
+        """
+        by_arm = {}
+        for arm, way in self.arms.items():
+            entries = [e for e in self.entries if not e.in_programs and e.applies_to(arm, way.partition(" ")[0])]
+            breaking = {_without_size(case) for case in _named_cases(entries, BREAKS)}
+            by_arm[arm] = tuple(case for case in _named_cases(entries, KINDS) if _without_size(case) not in breaking)
+        return by_arm
+
+
+def _named_cases(entries: Sequence[Entry], kinds: Collection[str]) -> list[str]:
+    """The case ids that are listed, without any *, for one of those kinds."""
+    patterns = (pattern for entry in entries if not set(kinds).isdisjoint(entry.kinds) for pattern in entry.cases)
+    cases = []
+    for text in dict.fromkeys(text for pattern in patterns for text in expand(pattern)):
+        with suppress(UsageError):  # It has a *, or it names a step after the cases.
+            cases.append(parse_case(text).id)
+    return cases
 
 
 def signs(finding: Finding) -> set[frozenset[str]]:
@@ -219,9 +246,12 @@ def _limits(
         kinds = {kind for seen in failure.by_rank.values() for kind in seen.kinds}
         yield kinds, Reach(tuple(sorted(ranks_by_call[place.arm, _without_size(place.case)])))
         return
+    # Damage with no explanation on one rank may fit one on another by chance, and the other way round tomorrow.
+    readings = {kind for seen in failure.by_rank.values() for kind in seen.kinds} & READINGS
+    by_chance = readings if "unexplained" in readings else set()
     by_kinds: dict[frozenset[str], dict[int, _Seen]] = defaultdict(dict)
     for rank, seen in sorted(failure.by_rank.items()):
-        by_kinds[frozenset(seen.kinds)][rank] = seen
+        by_kinds[frozenset(seen.kinds | by_chance if seen.kinds & READINGS else seen.kinds)][rank] = seen
     for shared_kinds, ranks in by_kinds.items():
         if place.in_programs:
             sizes = {size for seen in ranks.values() for size in seen.sizes}

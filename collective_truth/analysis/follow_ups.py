@@ -12,8 +12,8 @@ from collective_truth.records.spans import from_mask
 def other_sizes_owed(plan: Plan, arm: ArmResult) -> tuple[list[str], list[str]]:
     """The cases that show how far an arm's faults reach: for its wrong cases, and for those that hung or failed.
 
-    Stress makes one isolated call of each kind, and leaves the other sizes to its programs. Those cannot draw a kind
-    that is known to fail, so without these cases a baseline would not know whether the fault had spread.
+    Stress makes one isolated call of each kind, and leaves the other sizes to its programs. Those must keep off
+    a known fault, so only these cases tell a baseline where the fault ends, and whether it has spread.
     """
     stress = arm.arm.stress
     if not stress or not draws_any_size(stress):

@@ -1,10 +1,8 @@
 """A run against a baseline. As with "clean", "nothing is new" needs positive evidence."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from collective_truth.analysis.baseline import (
     BREAKS,
@@ -21,7 +19,7 @@ from collective_truth.analysis.baseline import (
     ways_of,
 )
 from collective_truth.analysis.follow_ups import other_sizes_owed
-from collective_truth.analysis.patterns import expand
+from collective_truth.analysis.patterns import expand, matches
 from collective_truth.analysis.reach import Rate, failure_rates, is_tiny
 from collective_truth.analysis.result import ArmResult, Finding, News, Result
 from collective_truth.analysis.summaries import case_outcomes
@@ -49,7 +47,8 @@ def against(result: Result, baseline: Baseline | None) -> Result:
         outcomes = case_outcomes(result, arm)
         # A refusal at another size is not written to a baseline, so it cannot be news.
         outcomes |= {case: outcome for case, outcome in arm.other_sizes.items() if outcome not in UNCHECKED}
-        accepted = _Accepted([entry for entry in known if is_covered and _applies(entry, arm)], outcomes)
+        entries = [entry for entry in known if is_covered and entry.applies_to(arm.name, arm.arm.route)]
+        accepted = _Accepted(entries, outcomes)
         _sort_failures(arm, accepted, _more_frequent(result, arm, accepted), news)
         _sort_cases(arm, dict.fromkeys(owed if is_covered else (), "not run") | outcomes, accepted, news)
         news.doubts += _hidden(result, arm, baseline)
@@ -70,16 +69,6 @@ def _dropped(result: Result, baseline: Baseline) -> Iterator[str]:
     yield from (f"{function} is no longer checked" for function in baseline.functions if function not in called)
 
 
-def _applies(entry: Entry, arm: ArmResult) -> bool:
-    asked = ((arm.name, entry.arms), (arm.arm.route, entry.routes))
-    return all(any(_matches(name, pattern) for pattern in patterns) for name, patterns in asked)
-
-
-def _matches(text: str, pattern: str) -> bool:
-    """Only * is special."""
-    return fnmatchcase(text, re.sub(r"[?\[]", r"[\g<0>]", pattern))
-
-
 class _Accepted:
     """The entries of one arm. A * that covers a healthy case would hide the day that it breaks, so it is refused."""
 
@@ -94,7 +83,7 @@ class _Accepted:
                 if "*" not in pattern:
                     self._exact[pattern].append(entry)
                     continue
-                covered = (case for case, word in outcomes.items() if word in healthy and _matches(case, pattern))
+                covered = (case for case, word in outcomes.items() if word in healthy and matches(case, pattern))
                 if not entry.in_programs and (case := next(covered, None)):
                     self.too_wide[pattern] = case
                 else:
@@ -102,7 +91,7 @@ class _Accepted:
 
     def entries(self, case: str, kinds: Collection[str], in_program: bool = False) -> list[Entry]:
         """Those that list one of `kinds` for that case."""
-        entries = (*self._exact.get(case, ()), *(entry for pattern, entry in self._wild if _matches(case, pattern)))
+        entries = (*self._exact.get(case, ()), *(entry for pattern, entry in self._wild if matches(case, pattern)))
         return [e for e in entries if (in_program or not e.in_programs) and any(kind in e.kinds for kind in kinds)]
 
     def reason(self, case: str, kinds: Collection[str]) -> str | None:

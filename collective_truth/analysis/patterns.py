@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from itertools import product
 
 from collective_truth.errors import UsageError
@@ -20,6 +21,11 @@ def expand(pattern: str) -> list[str]:
     if math.prod(map(len, choices)) > _MOST_CASES:
         raise UsageError(f"a pattern may stand for at most {_MOST_CASES:,} cases")
     return list(map("".join, product(*choices)))
+
+
+def matches(text: str, pattern: str) -> bool:
+    """Only * is special."""
+    return fnmatchcase(text, re.sub(r"[?\[]", r"[\g<0>]", pattern))
 
 
 def contract(cases: Iterable[str]) -> tuple[str, ...]:

@@ -33,6 +33,7 @@ from collective_truth.plan.privacy import WITHHELD, Secrets, is_recordable
 _VERBATIM = re.compile(
     r"type|run|version|started|time|launch|role|outcome|phase|cases?|collective|kinds|got|expected|digest|md5|sha256"
     r"|backend|device|cold|suite|init|device_order|library|flaggems|sees|favoured|route|call|dtype|op|kind|about|what"
+    r"|known_wrong"
 )
 _KEYED_BY_TEXT = ("libraries", "unsupported", "skipped", "trials", "files")
 _KEYED_BY_VARIABLE = ("env", "variables", "fingerprint")

@@ -57,7 +57,9 @@ class Stress:
     first_program: int = 0
     keep_going: bool = False
     only_passed: bool = False
-    """Draw nothing from the cases that were wrong."""
+    """Draw nothing from the cases that were wrong, except at sizes that are clear of those in `known_wrong`."""
+    known_wrong: tuple[str, ...] = ()
+    """The cases that a baseline knows to give wrong data in this arm, at every size that it lists."""
     brief: bool = False
     """Short programs of moderate sizes, beside a run's cases."""
     trials: int | None = None

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
 from collective_truth.errors import UsageError, require_known
-from collective_truth.plan.cases import parse_case
+from collective_truth.plan.cases import Case, parse_case
 from collective_truth.plan.faults import FAULTS, parse_injection
 from collective_truth.plan.model import DEFAULT_START_TIMEOUT, DEFAULT_TIMEOUT, Arm, Plan, PlannedCall, Stress
 from collective_truth.plan.multiply import multiplied
 from collective_truth.plan.privacy import is_withheld, with_public_names
 from collective_truth.plan.spelling import check_variable, require_straight_quotes
-from collective_truth.plan.stress import menu_cases
+from collective_truth.plan.stress import draws_any_size, menu_cases
 from collective_truth.plan.suites import suite_cases
 from collective_truth.plan.traffic import Traffic
 
@@ -76,6 +76,8 @@ class Request:
     """A real job's calls, which stress then makes in place of random ones."""
     expects_faults: bool | None = None
     """Some are known, so programs must neither stop at them nor be flooded by them."""
+    known_wrong: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Arm -> the cases that a baseline knows to give wrong data."""
     unset: tuple[str, ...] = ()
     """Exported variables that must not reach the trials."""
 
@@ -161,7 +163,15 @@ class Request:
             return arms
         each = self.shared_out(stress, arms, world)
         each = replace(each, keep_going=True, only_passed=True) if self.expects_faults else each
-        return tuple(replace(arm, stress=each) for arm in arms)
+        if not (self.known_wrong and draws_any_size(each)):
+            return tuple(replace(arm, stress=each) for arm in arms)
+        planned = {replace(parse_case(case), count=0) for case in self.case_ids(world)}
+        return tuple(replace(arm, stress=replace(each, known_wrong=self._wrong_in(arm, planned))) for arm in arms)
+
+    def _wrong_in(self, arm: Arm, planned: set[Case]) -> tuple[str, ...]:
+        """Programs will draw these at other sizes, so only those count that the user asked for and the route has."""
+        cases = map(parse_case, self.known_wrong.get(arm.name, ()))
+        return tuple(case.id for case in cases if replace(case, count=0) in planned and case.is_offered_by(arm.route))
 
     def shared_out(self, stress: Stress, arms: tuple[Arm, ...], world: int) -> Stress:
         trials = sum(min(arm.repeats, stress.trials or arm.repeats) for arm in arms)

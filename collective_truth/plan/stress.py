@@ -4,8 +4,9 @@ Each program keeps to a few collectives, types, sizes and ways of calling, chose
 like calls, or two rare things at once, is met far sooner so than in one even mix of everything.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count, cycle
 from random import Random
 
@@ -103,13 +104,46 @@ def at_other_sizes(cases: Iterable[str], world: int, only_extremes: bool = False
     """Each case at a few fixed sizes from small to large, both aligned and not. A baseline names them, so they stay."""
     resized = []
     for case in map(parse_case, cases):
-        # A call's memory grows with its slots, so among many ranks the largest size is smaller.
-        slot_bytes = min(_LARGEST_OTHER_SLOT, _LARGEST_OTHER_CALL // most_slots(case.call, world))
-        largest = max(1, slot_bytes // DTYPES[case.dtype].itemsize // (case.columns or 1))
-        counts = [count for count in _OTHER_COUNTS if count < largest]
-        counts = [*(counts[:1] if only_extremes else counts), largest]
-        resized += [replace(case, count=count) for count in counts]
+        counts = _other_counts(case, world)
+        resized += [replace(case, count=count) for count in ((counts[0], counts[-1]) if only_extremes else counts)]
     return list(dict.fromkeys(case.id for case in resized if not case.obstacle(world)))
+
+
+def _other_counts(case: Case, world: int) -> list[int]:
+    # A call's memory grows with its slots, so among many ranks the largest size is smaller.
+    slot_bytes = min(_LARGEST_OTHER_SLOT, _LARGEST_OTHER_CALL // most_slots(case.call, world))
+    largest = max(1, slot_bytes // DTYPES[case.dtype].itemsize // (case.columns or 1))
+    return [*(count for count in _OTHER_COUNTS if count < largest), largest]
+
+
+@dataclass(frozen=True)
+class _KnownFault:
+    """The counts at which one kind of call is known to be wrong, and to be right."""
+
+    wrong: Sequence[int]
+    right: Sequence[int]
+
+    def is_clear_of(self, count: int) -> bool:
+        """A fault may reach anywhere up to the next count that is right, so the neighbours on both sides must be."""
+        tried = [*self.wrong, *self.right]
+        below = max((each for each in tried if each <= count), default=None)
+        above = min((each for each in tried if each >= count), default=None)
+        return below not in self.wrong and above not in self.wrong
+
+
+def _known_faults(known_wrong: Sequence[str], passed: Collection[Case], world: int) -> dict[Case, _KnownFault]:
+    """By kind of call, the known faults whose isolated calls have not passed in this trial either."""
+    wrong_counts: dict[Case, list[int]] = defaultdict(list)
+    for case in map(parse_case, known_wrong):
+        if case == Case(case.call, case.dtype, case.count, case.op, case.root and 0):
+            wrong_counts[replace(case, count=0)].append(case.count)
+    faults = {}
+    for kind, wrong in wrong_counts.items():
+        others = _other_counts(kind, world)
+        planned = [replace(kind, count=count) for count in wrong if count not in others]
+        if any(case not in passed for case in planned):
+            faults[kind] = _KnownFault(wrong, [count for count in others if count not in wrong])
+    return faults
 
 
 def size_class(nbytes: int) -> str:
@@ -173,6 +207,11 @@ class Menu:
                 self._kind_counts[kind].append(case.count)
             if drawn and kind not in self.kinds.get(case.call, ()):
                 self.kinds.setdefault(case.call, []).append(kind)
+        self.known_faults = _known_faults(stress.known_wrong, set(cases), world)
+        for kind, fault in self.known_faults.items():
+            if fault.right and kind not in self.kinds.get(kind.call, ()):
+                self.kinds.setdefault(kind.call, []).append(kind)
+                self.ways.setdefault(kind.call, set())
         self.weights = [_CALL_WEIGHTS.get(call, 1) * (_FAVOUR if call in favoured else 1) for call in self.kinds]
         self.kind_weights = {call: list(map(_weight, kinds)) for call, kinds in self.kinds.items()}
         self._by_weight = [call for _, call in sorted(zip(self.weights, self.kinds, strict=True), reverse=True)]
@@ -184,6 +223,10 @@ class Menu:
     def counts_for(self, kind: Case) -> list[int] | None:
         """Those of the sizes asked for that may be drawn. Where faults are known, only those at which it passed."""
         return self._kind_counts.get(kind) if self.stress.only_passed else self.counts.get(kind.call)
+
+    def is_clear_of_known_faults(self, kind: Case, count: int) -> bool:
+        fault = self.known_faults.get(kind)
+        return fault is None or fault.is_clear_of(count)
 
     def _is_loop(self, number: int) -> bool:
         return self.stress.loops > 0 and (number + 1) % self.stress.loops == 0
@@ -246,7 +289,11 @@ class _Draw:
             max(1, anywhere // hidden) * hidden,
             random.randrange(65) if size == "small" else random.choice(_BUCKETS) // itemsize,
         )
-        return max(1 if kind.columns else 0, min(random.choice(choices), high))
+        drawn = max(1 if kind.columns else 0, min(random.choice(choices), high))
+        if self._menu.is_clear_of_known_faults(kind, drawn):
+            return drawn
+        # Calls that are known to be wrong would use up the records, and hide any new ones.
+        return min(self._menu.known_faults[kind].right, key=lambda count: abs(count - drawn), default=drawn)
 
     def _shape(self, kind: Case, size: str) -> Case:
         random, menu = self._random, self._menu
@@ -353,7 +400,8 @@ class _Draw:
         for call in FED_CALLS:
             gather, ways = Case(call, shape.dtype, shape.count, group=shape.group), menu.ways.get(call, set())
             needed = {*filter(None, [shape.group, self._streams and "side_stream"])}
-            known = (gather if menu.stress.exact else Case(call, shape.dtype, 0)) in menu.kinds.get(call, ())
+            kind = gather if menu.stress.exact else Case(call, shape.dtype, 0)
+            known = kind in menu.kinds.get(call, ()) and menu.is_clear_of_known_faults(kind, shape.count)
             if known and needed <= ways and can_feed(shape, gather) and not (shape.offset or shape.in_place):
                 return gather.id
         return None

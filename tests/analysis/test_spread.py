@@ -5,9 +5,10 @@ from conftest import plugin
 
 from collective_truth import load
 from collective_truth.analysis.baseline import baseline_of
-from collective_truth.analysis.baseline_file import baseline_text
+from collective_truth.analysis.baseline_file import baseline_text, load_baseline
 from collective_truth.evidence.sources import seal
 from collective_truth.plan.model import PlannedCall, Stress
+from collective_truth.plan.stress import Menu
 from collective_truth.report.formats import FORMATS
 
 GATHER, SUM = "all_gather.list/float32/n=64", "all_reduce/int32/n=256/op=sum"
@@ -32,10 +33,10 @@ collective_truth.override("all_reduce", all_reduce)
 def stress(sweep, tmp_path):
     """Stress of a library whose MAX fails at the sizes that the expression in `n` gives."""
 
-    def run(sizes, raises=False, **more):
+    def run(sizes, raises=False, calls=1, **more):
         imports = plugin(tmp_path, LIBRARY.format(sizes=sizes, raises=raises))
         narrowed = {"collectives": ("all_reduce",), "dtypes": ("float32",)}
-        return sweep(**narrowed, stress=Stress(calls=1), imports=imports, **more)
+        return sweep(**narrowed, stress=Stress(calls=calls), imports=imports, **more)
 
     return run
 
@@ -65,6 +66,17 @@ def test_a_fault_known_at_every_size_stays_green(stress, file_of):
     assert again.exit_code == 0 and again.stress.calls
 
 
+def test_programs_draw_a_call_with_a_known_fault_at_the_sizes_that_are_clear_of_it(stress, file_of):
+    """The new fault spares every size that is tried in isolation."""
+    old_fault, new_fault = "600 <= n < 4000", "600 <= n < 4000 or n < 37"
+    known = file_of(stress(old_fault))
+    asked = {"calls": 1500, "seed": 1, "expects_faults": True, "known_wrong": load_baseline(known).wrong_cases()}
+    unchanged = load(stress(old_fault, **asked).path, baseline=known)
+    assert unchanged.exit_code == 0 and unchanged.stress.covered["op:max"]
+    spread = load(stress(new_fault, **asked).path, baseline=known)
+    assert spread.exit_code == 1 and all(finding.place for finding in spread.news.findings)
+
+
 def test_a_star_may_not_cover_the_sizes_that_pass(stress, file_of):
     result = stress("n == 1024", expects_faults=True)
     known = file_of(result)
@@ -83,12 +95,11 @@ def test_a_run_that_did_not_try_the_other_sizes_is_not_green(stress, file_of):
     assert held.exit_code == 3 and "may have spread" in " ".join(held.news.doubts)
 
 
-def test_programs_keep_off_a_size_that_was_asked_for_and_is_known_to_fail(sweep, file_of):
-    asked = {"collectives": ("all_reduce",), "dtypes": ("int32",), "counts": (64, 1024), "stress": Stress(calls=600)}
-    text = "bitflip@1:above=64"
-    known = file_of(sweep(**asked, inject=(text,)))
-    again = load(sweep(**asked, inject=(text,), expects_faults=True).path, baseline=known)
-    assert again.exit_code == 0 and again.stress.calls >= 600
+def test_programs_draw_a_known_faults_call_only_at_the_counts_that_passed():
+    passed = [SUM, "all_reduce/int32/n=1024/op=sum", "all_reduce/int32/n=256/op=max"]
+    menu = Menu(passed, (), Stress(counts=(256, 1024), only_passed=True), world=2, on_host=True)
+    drawn = {call.case.partition("/offset")[0] for number in range(100) for call in menu.program("1", number)}
+    assert drawn == set(passed)
 
 
 @pytest.mark.parametrize(
