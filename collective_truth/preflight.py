@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from msgspec import field
 
-from collective_truth.analysis.controls import is_planted_bit, real_damage
+from collective_truth.analysis.controls import further_damage, is_planted_bit
 from collective_truth.analysis.result import Finding
 from collective_truth.analysis.summaries import sole_sender
 from collective_truth.analysis.suspects import suspects_among
@@ -194,7 +194,7 @@ class Live:
         for control, fault in controls(checked, kernel_used=not self._all_say(not memory.kernel_used)):
             self._plant(checker, [fault])
             findings = self._together(checker, control)[1]
-            mine.findings += [real for finding in findings if (real := real_damage(finding))]
+            mine.findings += further_damage(findings, mine.findings)
             if not (findings and is_planted_bit(findings[0], parse_injection(fault).at)):
                 mine.doubts.append(f"rank {self._rank} did not find exactly the one bit flipped as a control")
         if memory.kernel_used and memory.kernel_distrust:

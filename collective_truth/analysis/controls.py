@@ -1,7 +1,7 @@
 """Judges a control: was the planted bit found, and was anything else wrong beside it?"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from collective_truth.analysis.launches import LaunchView
@@ -39,7 +39,7 @@ def _could_be_planted(part: Part) -> bool:
     return part.role == "output" and part.wrong == 1 and _flipped_bits(part) in (1, None)
 
 
-def real_damage(finding: Finding) -> Finding | None:
+def _without_planted_bit(finding: Finding) -> Finding | None:
     """What is left of a control's finding once the planted bit is taken out, if anything is."""
     if finding.collective is None:
         # Nothing is planted in the round trip or the verdict. Any other such name is a damaged case id.
@@ -62,10 +62,16 @@ def real_damage(finding: Finding) -> Finding | None:
     )
 
 
-def damaged_controls(launches: Sequence[LaunchView]) -> Iterator[Trial]:
+def further_damage(of_control: Iterable[Finding], known: Sequence[Finding]) -> list[Finding]:
+    """A control's real damage, unless that rank has shown it in the same case already, with no planted bit in it."""
+    real = filter(None, map(_without_planted_bit, of_control))
+    return [new for new in real if all((new.arm, new.rank, new.case) != (f.arm, f.rank, f.case) for f in known)]
+
+
+def damaged_controls(launches: Sequence[LaunchView], known: Sequence[Finding]) -> Iterator[Trial]:
     """A control is a cold start like any other, so one with real damage counts as a further, wrong trial of its arm."""
     for launch in launches:
-        if findings := [real for finding in launch.findings if (real := real_damage(finding))]:
+        if findings := further_damage(launch.findings, known):
             yield Trial(launch.start.arm, launch.start.trial, "wrong", findings, starts=1, is_control=True)
 
 

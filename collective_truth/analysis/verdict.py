@@ -65,9 +65,10 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
         if read_logs:
             trial.observed = observe(backend_for(plan.backend_of(arm), plan.device), trial, views)
     disbelieve_refusals(plan, trials)
-    controls = list(damaged_controls(by_role["control"]))
+    first_findings = [finding for trial in trials for finding in trial.findings]
+    controls = list(damaged_controls(by_role["control"], first_findings))
     # The stages and the other sizes repeat what had failed, so they must not weigh twice in placing the blame.
-    first_findings = [finding for trial in (*trials, *controls) for finding in trial.findings]
+    first_findings += [finding for trial in controls for finding in trial.findings]
     add_stages(trials, by_role["stage"])
     add_other_sizes(trials, by_role["sizes"])
 

@@ -33,8 +33,9 @@ def replay_request(
     if len(result.nodes) > 1 and result.plan.nproc > _MOST_RANKS_FROM_MANY_NODES:
         raise UsageError(f"{result.path} ran on {len(result.nodes)} nodes. Give its report's command to your launcher")
     plan = result.plan
-    # A soak's repeats are however many it reached.
-    arms = tuple(replace(planned, repeats=ran.planned) for planned, ran in zip(plan.arms, result.arms, strict=True))
+    # A soak's repeats are however many it reached. A control that counted as a trial is no repeat.
+    repeats = [ran.planned - sum(each.is_control for each in ran.trials) for ran in result.arms]
+    arms = tuple(replace(planned, repeats=count) for planned, count in zip(plan.arms, repeats, strict=True))
     if arm is not None:
         require_known("arm", arm, [each.name for each in arms])
         arms = tuple(each for each in arms if each.name == arm)
