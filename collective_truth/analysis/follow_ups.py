@@ -22,7 +22,7 @@ def other_sizes_owed(plan: Plan, arm: ArmResult) -> tuple[list[str], list[str]]:
     wrong = {plan.cases[number] for trial in arm.trials for number in from_mask(trial.wrong)}
     broken = {each.case for trial in arm.trials for each in trial.breaks if each.case and each.case in planned}
     of_wrong = at_other_sizes(sorted(wrong), plan.nproc)
-    of_broken = at_other_sizes(sorted(broken - wrong), plan.nproc, only_extremes=True)
+    of_broken = at_other_sizes(sorted(broken - wrong), plan.nproc)
     taken = planned.union(of_wrong)
     return [case for case in of_wrong if case not in planned], [case for case in of_broken if case not in taken]
 

@@ -142,13 +142,17 @@ class Trials:
         seen: set[str] = set()
         hung: list[int] = []
         checked: set[int] = set()
+        # New processes cannot tell which earlier cases were wrong, and their programs must keep off known faults.
+        known_wrong = set(arm.stress.known_wrong if arm.stress else ())
+        off_the_menu = {at for at, case in enumerate(self._plan.cases) if case in known_wrong}
         streak, last_broken, unstarted = 0, None, False
+        stops_at_a_finding = not (arm.stress and arm.stress.keep_going)
         for attempt in itertools.count():
             launch = Launch(
                 *("trial", arm.name, number, self._session.everyone, remaining, arm.inject, attempt),
                 hurried=[at for at, case in enumerate(remaining) if hangs.is_expected(arm.name, case)],
                 given_up=() if attempt else sorted(set(order) - set(remaining)),
-                known=None if "wrong" in seen and not (arm.stress and arm.stress.keep_going) else sorted(checked),
+                known=None if stops_at_a_finding and "wrong" in seen else sorted(checked - off_the_menu),
             )
             answers = self._session.launch([launch], upcoming).values()
             outcomes = {answer.outcome for answer in answers}

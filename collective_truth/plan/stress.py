@@ -100,12 +100,9 @@ def draws_any_size(stress: Stress) -> bool:
     return not (stress.brief or stress.exact or stress.counts or stress.like or stress.script)
 
 
-def at_other_sizes(cases: Iterable[str], world: int, only_extremes: bool = False) -> list[str]:
+def at_other_sizes(cases: Iterable[str], world: int) -> list[str]:
     """Each case at a few fixed sizes from small to large, both aligned and not. A baseline names them, so they stay."""
-    resized = []
-    for case in map(parse_case, cases):
-        counts = _other_counts(case, world)
-        resized += [replace(case, count=count) for count in ((counts[0], counts[-1]) if only_extremes else counts)]
+    resized = [replace(case, count=count) for case in map(parse_case, cases) for count in _other_counts(case, world)]
     return list(dict.fromkeys(case.id for case in resized if not case.obstacle(world)))
 
 

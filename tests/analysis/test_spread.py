@@ -55,7 +55,7 @@ def test_a_fault_known_at_one_size_is_new_at_others(stress, file_of, raises, cod
     known = file_of(stress("n == 1024", raises))
     unchanged = load(stress("n == 1024", raises, expects_faults=True).path, baseline=known)
     assert (unchanged.exit_code, list(unchanged.news.known)) == (0, [MAX])
-    for sizes in ("True", "n >= 1024", "n <= 1024"):
+    for sizes in ("True", "n >= 1024", "500 < n <= 1024"):
         spread = load(stress(sizes, raises, expects_faults=True).path, baseline=known)
         assert spread.exit_code == code, sizes
 
@@ -144,3 +144,16 @@ def test_a_fault_known_in_programs_is_new_on_another_rank_or_in_another_class_of
     known = file_of(run("zeroed@1:only=all_reduce,above=64"))
     faults = ("zeroed@1:only=all_reduce,above=64", "zeroed@0:only=all_reduce,above=64", "zeroed@1:only=all_reduce")
     assert [load(run(fault).path, baseline=known).exit_code for fault in faults] == [0, 1, 1]
+
+
+def test_programs_keep_off_a_known_fault_after_a_known_error_has_restarted_the_trial(sweep, file_of, tmp_path):
+    """The async call, which fails here, comes after MAX. So other processes run the programs."""
+    fails_if_async = "\n    if options.get('async_op'):\n        raise RuntimeError('no')"
+    library = LIBRARY.format(sizes="True", raises=False).replace("tensor.numel()", "tensor.numel()" + fails_if_async)
+    asked = {"collectives": ("all_reduce",), "dtypes": ("float32",), "imports": plugin(tmp_path, library), "seed": 1}
+    first = sweep(**asked, stress=Stress(calls=1))
+    assert first.findings and first.breaks
+    known = file_of(first)
+    known_wrong = load_baseline(known).wrong_cases()
+    again = sweep(**asked, stress=Stress(calls=1500), expects_faults=True, known_wrong=known_wrong)
+    assert load(again.path, baseline=known).exit_code == 0 and not again.stress.covered["op:max"]
