@@ -85,7 +85,7 @@ class Trials:
         # A planted hang says nothing of the arms without it.
         self._hangs: dict[object, Hangs] = defaultdict(lambda: Hangs(self._collectives))
         self._have_hung: set[str] = set()
-        begun = [trial for arm in earlier for trial in arm.trials]
+        begun = [trial for arm in earlier for trial in arm.trials if not trial.is_control]
         done = [trial for trial in begun if trial.outcome != "missing"]
         self._begun, self._done = ({(trial.arm, trial.number) for trial in trials} for trials in (begun, done))
         self._hopeless = Counter(trial.arm for trial in done if _was_hopeless(trial))
@@ -142,13 +142,17 @@ class Trials:
         seen: set[str] = set()
         hung: list[int] = []
         checked: set[int] = set()
+        # New processes cannot tell which earlier cases were wrong, and their programs must keep off known faults.
+        known_wrong = set(arm.stress.known_wrong if arm.stress else ())
+        off_the_menu = {at for at, case in enumerate(self._plan.cases) if case in known_wrong}
         streak, last_broken, unstarted = 0, None, False
+        stops_at_a_finding = not (arm.stress and arm.stress.keep_going)
         for attempt in itertools.count():
             launch = Launch(
                 *("trial", arm.name, number, self._session.everyone, remaining, arm.inject, attempt),
                 hurried=[at for at, case in enumerate(remaining) if hangs.is_expected(arm.name, case)],
                 given_up=() if attempt else sorted(set(order) - set(remaining)),
-                known=None if "wrong" in seen and not (arm.stress and arm.stress.keep_going) else sorted(checked),
+                known=None if stops_at_a_finding and "wrong" in seen else sorted(checked - off_the_menu),
             )
             answers = self._session.launch([launch], upcoming).values()
             outcomes = {answer.outcome for answer in answers}
@@ -156,7 +160,7 @@ class Trials:
             worked = set.intersection(*(set(from_spans(answer.checked)) for answer in answers))
             hangs.worked(arm.name, worked)
             checked |= worked
-            if (position := _broken_position(answers)) is None:
+            if (position := broken_position(answers)) is None:
                 unstarted = any(answer.phase in STARTING for answer in answers)
                 break
             case = remaining[position]
@@ -188,7 +192,7 @@ def _position(answer: Ran, otherwise: int) -> int:
     return otherwise if answer.position is None else answer.position
 
 
-def _broken_position(answers: Collection[Ran]) -> int | None:
+def broken_position(answers: Collection[Ran]) -> int | None:
     """Of the case in which the launch broke; None if it finished, or broke outside the cases.
 
     A slow rank may still be starting when another fails in its first case. That is no failure to start.

@@ -21,6 +21,7 @@ from collective_truth.evidence.sources import (
     Source,
     checksum,
     is_evidence,
+    open_source,
     open_sources,
     seal_problems,
     seal_text,
@@ -32,6 +33,7 @@ from collective_truth.plan.privacy import WITHHELD, Secrets, is_recordable
 _VERBATIM = re.compile(
     r"type|run|version|started|time|launch|role|outcome|phase|cases?|collective|kinds|got|expected|digest|md5|sha256"
     r"|backend|device|cold|suite|init|device_order|library|flaggems|sees|favoured|route|call|dtype|op|kind|about|what"
+    r"|known_wrong"
 )
 _KEYED_BY_TEXT = ("libraries", "unsupported", "skipped", "trials", "files")
 _KEYED_BY_VARIABLE = ("env", "variables", "fingerprint")
@@ -117,6 +119,11 @@ class Redactor:
             return self.names.exactly("host", host) + mark + self.names(node)
         kind = next((kind for kind, holds in _HOLDS.items() if holds.fullmatch(field)), None)
         return self.names.exactly(kind, value) if kind else self.names(value)
+
+
+def names_in(runs: Sequence[Path], hide: Iterable[str]) -> Names:
+    """What replaces the names of those runs, and the words in `hide`, in any text that is meant for sharing."""
+    return Redactor([open_source(path) for path in runs], hide).names
 
 
 def _is_verbatim(value: str, field: str, parent: str) -> bool:
