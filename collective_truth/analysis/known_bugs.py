@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from collective_truth.analysis.result import Finding, Result
 from collective_truth.plan.cases import CONJUGATE, Case, parse_case
+from collective_truth.plan.dtypes import OCP_GPUS
 from collective_truth.plan.model import C_ROUTE
 from collective_truth.plan.placements import FLAT
 
@@ -37,9 +38,12 @@ def _only_the_tail(case: Case, finding: Finding) -> bool:
     return bool(finding.parts) and all(part.ranges and part.ranges[0][0] >= case.count - 64 for part in finding.parts)
 
 
-def _on_mi300(finding: Finding, result: Result) -> bool:
+def _like_10374(case: Case, finding: Finding, result: Result) -> bool:
+    """A float8 average, on an AMD GPU for which RCCL's kernels use FNUZ while its host code uses OCP."""
     facts = (fact for node in result.nodes if finding.rank in node.ranks for fact in node.fingerprint.items())
-    return any(name.endswith(".architecture") and value.startswith("gfx94") for name, value in facts)
+    architectures = (value for name, value in facts if name.endswith(".architecture"))
+    uses_fnuz = any(name.startswith("gfx") and not name.startswith(OCP_GPUS) for name in architectures)
+    return uses_fnuz and case.dtype.startswith("float8") and case.op == "avg"
 
 
 def _is_misdelivered(kinds: tuple[str, ...]) -> bool:
@@ -161,9 +165,9 @@ KNOWN_BUGS = (
     ),
     KnownBug(
         ("rccl",),
-        "MI300 GPUs read float8 in the FNUZ encoding",
+        "RCCL writes a float8 average's factor in the OCP encoding, and this GPU reads it as FNUZ, which halves it",
         "https://github.com/ROCm/rocm-systems/pull/10374",
-        lambda case, f, run: case.dtype.startswith("float8") and case.op is not None and _on_mi300(f, run),
+        _like_10374,
     ),
 )
 

@@ -52,6 +52,7 @@ def run(
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
     write: options.Write = None,
+    hide: options.Hide = None,
 ) -> None:
     """Sweep arms over cold starts, and check every rank. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
     given = SimpleNamespace(**locals())
@@ -99,6 +100,7 @@ def stress(
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
     write: options.Write = None,
+    hide: options.Hide = None,
 ) -> None:
     """Make random calls back to back, and check every one. Exits 0 if clean, 1 if corrupt, 3 if inconclusive."""
     given = SimpleNamespace(**locals())
@@ -118,7 +120,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
     from collective_truth.plan.request import Request, parse_arm
     from collective_truth.plan.spelling import collective_names, dtype_names, parse_counts
 
-    show = Printer(given.format, given.verbose, given.write, given.baseline)
+    show = Printer(given.format, given.verbose, given.write, given.baseline, given.hide)
     flags = Request(
         backends=one(given.backend),
         arms=tuple(map(parse_arm, given.arm or ())),
@@ -131,6 +133,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
         imports=tuple(given.imports or ()),
         unsafe=given.unsafe or None,
         expects_faults=show.baseline.needs_programs("stress" in own) if show.baseline else None,
+        known_wrong=show.baseline.wrong_cases() if show.baseline else {},
         **{name: getattr(given, name) for name in ("device", "nproc", "repeats", "cold", "timeout", "seed")},
         **own,
     )
@@ -171,7 +174,8 @@ _VERBOSE = ("--verbose", "-v")
 
 def repeatable(words: list[str]) -> list[str]:
     """The command, without what must differ when it is run again."""
-    dropped, words = ("--out", "--seed", "--format", "--write"), [w for w in words if w not in _VERBOSE]
+    dropped = ("--out", "--seed", "--format", "--write", "--hide")
+    words = [word for word in words if word not in _VERBOSE]
     pairs = zip(["", *words], words, strict=False)
     return [word for before, word in pairs if before not in dropped and word.partition("=")[0] not in dropped]
 
@@ -182,12 +186,13 @@ def report(
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
     write: options.Write = None,
+    hide: options.Hide = None,
 ) -> None:
     """Recompute the verdict from raw records. Folders of the same run, such as its nodes', are merged."""
     from collective_truth.analysis.verdict import is_from_doctor, load_all
     from collective_truth.narrow.doctor_pages import DOCTOR_FORMATS
 
-    show, results = Printer(format, verbose, write, baseline), load_all(folders)
+    show, results = Printer(format, verbose, write, baseline, hide), load_all(folders)
     raise typer.Exit(show(results, DOCTOR_FORMATS if is_from_doctor(folders, results) and not baseline else None))
 
 

@@ -27,6 +27,7 @@ def watch(
     format: options.ReportFormat = "text",
     verbose: options.Verbose = False,
     write: options.Write = None,
+    hide: options.Hide = None,
 ) -> None:
     """Check a real job's own collectives as it runs. Exits 1 if corrupt; 3 if it failed or too little was seen."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # before NumPy starts its threads, which inherit this
@@ -36,7 +37,7 @@ def watch(
     from collective_truth.watcher.inside import check_sampling
 
     check_sampling(every, twice)
-    show, out = Printer(format, verbose, write), out or default_folder("watch")
+    show, out = Printer(format, verbose, write, hide=hide), out or default_folder("watch")
     result = watch_command(command, out, Watch(program_of(command), every, twice), _PASSED_ON, remote)
     # Standard output is the job's, unless a format is asked for.
     with redirect_stdout(sys.stderr if format == "text" else sys.stdout):

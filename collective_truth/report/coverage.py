@@ -21,7 +21,7 @@ from collective_truth.backends.rccl_paths import OFF_SWITCHES
 from collective_truth.plan.cases import LAYOUTS, MODES, VALUES, Case, parse_case
 from collective_truth.plan.collectives import FORMS
 from collective_truth.plan.dtypes import DTYPES, OPS
-from collective_truth.plan.model import C_ROUTE, MEMORY_KINDS
+from collective_truth.plan.model import C_ROUTE, MEMORY_KINDS, PER_NODE
 from collective_truth.plan.schedule import manners_of
 from collective_truth.records.spans import from_mask
 from collective_truth.report import words
@@ -242,6 +242,23 @@ def _untested_axes(cases: Sequence[Case], stress: StressTotals, world: int, rout
     )
 
 
+def _untested_on_amd(result: Result) -> Iterator[Gap]:
+    if any(record.fnuz for record in result.software):
+        yield (
+            "float8 as torch encodes it",
+            "float8 in the OCP encoding, which torch's float8_e4m3fn and float8_e5m2 have. This library reads those "
+            "types as FNUZ, and was checked against that. Its products of OCP numbers are not what torch means.",
+        )
+    plan = result.plan
+    grouped = [arm.name for arm in plan.arms if arm.process == PER_NODE and plan.backend_of(arm.name) == "rccl"]
+    if grouped:
+        yield (
+            "DDA" if len(grouped) == len(plan.arms) else "",
+            f"RCCL's DDA and direct reduce-scatter, in {words.some(grouped)}. RCCL takes them only where each rank "
+            "has a process of its own: use --process rank.",
+        )
+
+
 def not_tested(result: Result) -> Iterator[str]:
     return (sentence for _, sentence in _gaps(result))
 
@@ -265,6 +282,7 @@ def _gaps(result: Result) -> Iterator[Gap]:
         yield "any GPU", "Any GPU, and any GPU library."
     if len(result.nodes) == 1:
         yield "more nodes", f"More than one node, or any world size but {plan.nproc}."
+    yield from _untested_on_amd(result)
     checked = from_mask(reduce(or_, (arm.checked for arm in result.arms)))
     routes = {arm.route for arm in plan.arms}
     yield from _untested_axes([parse_case(plan.cases[number]) for number in checked], result.stress, plan.nproc, routes)

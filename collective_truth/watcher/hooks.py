@@ -10,11 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
-    Backend,
-    _create_work_from_future,
-    _SymmetricMemory,
-)
+from torch._C._distributed_c10d import Backend, _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_map_only
 
 from collective_truth.watcher import waits
@@ -31,6 +27,7 @@ _BACKEND_CALLS = (
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "alltoall", "alltoall_base"),
     *("allgather", "allgather_coalesced", "_allgather_base", "reduce_scatter", "_reduce_scatter_base"),
     *("all_gather_single", "reduce_scatter_single", "all_to_all_single", "send", "recv", "recv_anysource"),
+    *("gather_single", "gather_into_tensor", "all_gather_single_coalesced", "reduce_scatter_single_coalesced"),
 )
 """The methods by which a job can call a group's backend without the dispatcher."""
 
@@ -221,7 +218,7 @@ def install() -> None:
         (torch._C, "_accelerator_synchronizeDevice", _synchronize),
         (dist.distributed_c10d, "_register_process_group", _register_group),
         *((Backend, name, _call_backend) for name in _BACKEND_CALLS),
-        (_SymmetricMemory, "rendezvous", _share_memory),
+        (getattr(torch._C._distributed_c10d, "_SymmetricMemory", object), "rendezvous", _share_memory),
     ]
     for owner, name, wrapper in wrappers:
         if name in vars(owner):

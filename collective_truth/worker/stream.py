@@ -168,8 +168,10 @@ class Stream:
         self, calls: Sequence[PlannedCall], number: int, is_loop: bool
     ) -> tuple[Schedule, list[Batch], list[Operand]]:
         checker = self._checker
-        schedule, stock = Schedule(calls, self._on_host), Stock(f"{checker.trial}/{number}")
+        schedule = Schedule(calls, self._on_host)
         layout = Layout(calls, list(schedule.spares), len(checker.world), is_loop)
+        checker.find_float8_encoding(layout.cases.values())
+        stock = Stock(f"{checker.trial}/{number}", checker.route.fnuz)
         checker.borrow(layout.size, 1)
         each = zip(checker.held, self._arenas, strict=True)
         batches = [Batch(checker, held, arena, stock, calls, layout) for held, arena in each]

@@ -177,6 +177,7 @@ class _Trial:
             library=observed.library,
             version=observed.version,
             channels=observed.channels,
+            fnuz=route.fnuz,
         )
 
     def _share_verdict(self) -> None:

@@ -72,7 +72,7 @@ def test_a_link_needs_its_backend_its_ranks_and_its_gpu():
     recorded = load(ROOT / "logs" / "nccl-one-rank")
     tail = next(finding for finding in recorded.findings if finding.kind == "never-written")
     average = replace(tail, case=tail.case.replace("premul_sum", "avg"))
-    float8 = Finding(tail.arm, 0, 0, "all_reduce/float8_e5m2/n=37/op=sum", ("unexplained",), "")
+    float8 = Finding(tail.arm, 0, 0, "all_reduce/float8_e5m2/n=37/op=avg", ("unexplained",), "")
 
     def linked(findings, nproc, architecture="gfx1100"):
         result = replace(
@@ -86,5 +86,7 @@ def test_a_link_needs_its_backend_its_ranks_and_its_gpu():
     assert linked(recorded.findings, 1) == {"1950", "190745", "170922"}
     assert linked(recorded.findings, 2) == {None, "190745"}
     assert linked([average], 1) == {"1950"}
-    assert linked([float8], 2) == {None}
+    assert linked([float8], 2, "gfx950") == {None}
+    assert linked([replace(float8, case=float8.case.replace("avg", "sum"))], 2, "gfx942") == {None}
+    assert linked([float8], 2, "gfx1100") == {"10374"}
     assert linked([float8], 2, "gfx942:sramecc+:xnack-") == {"10374"}

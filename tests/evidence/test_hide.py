@@ -54,6 +54,17 @@ def test_hide_is_refused_where_some_output_would_show_the_word(tmp_path, format,
         Printer(format, False, [tmp_path / name for name in files], hide=["moonshot"])
 
 
+def test_report_takes_hide(failed):
+    ran = command("report", failed.path, "--format=markdown", "--hide=moonshot")
+    assert ran.code == 3 and "name-1" in ran.out and "moonshot" not in ran.out
+
+
+def test_a_run_does_not_record_the_words_that_it_hides(tmp_path):
+    asked = ["--backend=gloo", f"--case={GATHER}", "--repeats=1", "--out=out"]
+    assert command("run", *asked, "--write=a.md", "--hide", "moonshot", cwd=tmp_path).code == 0
+    assert "moonshot" not in (tmp_path / "out/plan.json").read_text()
+
+
 def test_diff_hides_them_too(failed):
     shown = command("diff", failed.path, failed.path, "--format=markdown").out
     hidden = command("diff", failed.path, failed.path, "--format=markdown", f"--hide={failed.path.name}").out

@@ -478,5 +478,5 @@ def healthy_default_group_set_directly(rank, world):
 def prepare():
     """Is called before any group is made."""
     install_faulty_library()
-    dist.ProcessGroupGloo.supports_time_estimate = True
+    dist.ProcessGroupGloo.supports_time_estimate = dist.ProcessGroupGloo._supports_time_estimate = True
     dist.ProcessGroupGloo._start_time_estimate = dist.ProcessGroupGloo._end_time_estimate = lambda backend: 0.0
