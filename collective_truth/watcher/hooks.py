@@ -138,6 +138,13 @@ def _waiting_kernel(overload: Any, keys: Any, waited: Any) -> Any:
     return waits.wait_on_tensors(partial(overload.redispatch, keys & _BELOW), waited)
 
 
+def _deepspeed_kernel(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed loads these operators into every job on CPUs, so only a call of one counts."""
+    if own := issuer:
+        own.recorder.bypasses.tell("used DeepSpeed's own all-reduce")
+    return getattr(torch.ops.deepspeed, name).default.redispatch(keys & _BELOW, *args, **kwargs)
+
+
 # Each of these stands around the function of torch's that it is given.
 
 
@@ -189,8 +196,12 @@ def _classes_from(base: type) -> Iterator[type]:
 def register_kernels() -> None:
     if libraries:
         return
-    libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("c10d", "_c10d_functional"))
-    classic, functional = libraries
+    libraries.extend(torch.library.Library(space, "IMPL") for space in ("c10d", "_c10d_functional", "deepspeed"))
+    classic, functional, deepspeed = libraries
+    for name in ("inference_all_reduce", "inference_all_reduce_"):
+        if hasattr(torch.ops.deepspeed, name):
+            kernel = _outside_the_compiler(partial(_deepspeed_kernel, name))
+            deepspeed.impl(name, kernel, "BackendSelect", with_keyset=True)
     for name in OPERATORS:
         if hasattr(torch.ops.c10d, name):
             classic.impl(name, _outside_the_compiler(_kernel(name)), "BackendSelect", with_keyset=True)

@@ -115,6 +115,11 @@ def wrong_in_steps_that_overflow(rank, world):
             dist.all_reduce(gradients)
 
 
+def wrong_in_its_own_all_reduce_for_inference(rank, world):
+    right_sums()
+    torch.ops.deepspeed.inference_all_reduce_(torch.ones(100))
+
+
 def healthy_gathers_of_which_only_the_last_is_waited_for(rank, world):
     parameters = [torch.nn.Parameter(torch.empty(0)) for _ in range(4)]
     outputs = [torch.empty(world * 500) for _ in parameters]
@@ -354,6 +359,36 @@ def healthy_functional_broadcast(rank, world):
 # Others
 
 
+def wrong_in_every_async_collective(rank, world):
+    """It needs four ranks. What the library itself writes while a call is in flight must excuse nothing."""
+
+    def new(slots=1):
+        return torch.randn(slots * 50_000)
+
+    def some():
+        return [new() for _ in range(world)]
+
+    def gather(outputs, async_op):
+        return dist.gather(new(), outputs if rank == 0 else None, async_op=async_op)
+
+    calls = [
+        (dist.all_reduce, new()),
+        (dist.reduce, new(), 0),
+        (dist.broadcast, new(), 1),
+        (dist.all_gather, some(), new()),
+        (dist.all_gather_into_tensor, new(world), new()),
+        (dist.reduce_scatter_tensor, new(), new(world)),
+        (dist.all_to_all_single, new(world), new(world)),
+        (dist.scatter, new(), some() if rank == 1 else None, 1),
+        (gather, some()),
+    ]
+    for function, output, *others in calls:
+        time.sleep(0.05 * (rank > 0))  # so that rank 0's call is still in flight when it returns
+        work = function(output, *others, async_op=True)
+        with damaged((output[0] if isinstance(output, list) else output).data.zero_, rank == 0):
+            work.wait()
+
+
 def healthy_compiled_bucket(rank, world):
     """Inductor reuses the second output's memory before it waits for the first."""
     coalesced, wait = torch.ops._c10d_functional.all_reduce_coalesced, torch.ops._c10d_functional.wait_tensor
@@ -371,7 +406,8 @@ def healthy_lists_of_tensors(rank, world):
     for _ in range(20):
         dist.broadcast(torch.ones(100), 0)
     tensors = [torch.ones(100), torch.ones(100)]
-    dist.group.WORLD.allreduce(tensors).wait()
+    opts = dist.AllreduceOptions()
+    dist.group.WORLD.allreduce(tensors, opts).wait()
     dist.group.WORLD.broadcast(tensors).wait()
     assert (tensors[1] == 2 * world).all()
 
@@ -478,5 +514,8 @@ def healthy_default_group_set_directly(rank, world):
 def prepare():
     """Is called before any group is made."""
     install_faulty_library()
+    _libraries.append(deepspeed := torch.library.Library("deepspeed", "DEF"))
+    deepspeed.define("inference_all_reduce_(Tensor(a!) self) -> Tensor(a!)")
+    deepspeed.impl("inference_all_reduce_", torch.Tensor.zero_, "CPU")
     dist.ProcessGroupGloo.supports_time_estimate = dist.ProcessGroupGloo._supports_time_estimate = True
     dist.ProcessGroupGloo._start_time_estimate = dist.ProcessGroupGloo._end_time_estimate = lambda backend: 0.0

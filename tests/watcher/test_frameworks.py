@@ -20,6 +20,8 @@ EXPECTED = {
     "wrong_in_gathers_of_which_only_the_last_is_waited_for": ("inconclusive", "only 20 of 40 calls"),
     "wrong_initial_weights_on_the_root": ("corrupt", "changed the data that rank 1"),
     "wrong_shard_after_its_gather": ("corrupt", "changed the data that rank 0"),
+    "wrong_in_its_own_all_reduce_for_inference": ("inconclusive", "used DeepSpeed's own all-reduce"),
+    "wrong_in_every_async_collective": ("corrupt", "wrong data in 9 of 9"),
     "wrong_in_steps_that_overflow": ("inconclusive", "only 15 of 20 calls"),
     "wrong_bucket_while_the_next_is_filled": ("inconclusive", "another view of it"),
     "wrong_bfloat16_share_in_a_wide_group": ("inconclusive", "on at least one group: all_reduce bfloat16 sum"),
@@ -42,7 +44,8 @@ EXPECTED = {
     "healthy_storage_shrunk_before_the_wait": ("inconclusive", "freed a tensor"),
     "healthy_lists_of_tensors": ("clean", "2 calls not checked: they passed a list"),
     "healthy_gather_into_scratch": ("inconclusive", "overlap in memory"),
-    "healthy_splits_that_torch_refuses": ("inconclusive", "all_to_all float32"),
+    # Older releases of Gloo refuse them only when the job waits.
+    "healthy_splits_that_torch_refuses": ("clean" if torch.__version__ >= "2.14" else "inconclusive", "2 ranks"),
 }
 """The verdict, and words of the short report. Every other scene is healthy and clean."""
 
