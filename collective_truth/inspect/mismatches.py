@@ -117,10 +117,13 @@ def _communicators(members: Sequence[_Member]) -> Iterator[list[_Member]]:
     for member in members:
         groups[member.identity, member.ranks].append(member)
     processes = {(member.process.host, member.process.pid) for member in members}
+    # A larger communicator shows that the log has only some of the job's processes, as when one on each node logs.
+    largest = max((member.ranks for member in members), default=0)
     for (identity, size), group in groups.items():
         ranks = [member.rank for member in group if member.rank is not None]
-        # With no id, a communicator is known only if it is the one that all the log's processes have once each.
-        is_everyone = size == len(group) == len(processes) == len({member.process[:2] for member in group})
+        # With no id, a communicator is known only if it is the one that all the job's processes have once each.
+        own_processes = {(member.process.host, member.process.pid) for member in group}
+        is_everyone = size == largest == len(group) == len(processes) == len(own_processes)
         calling = [member for member in group if member.calls]
         if (identity or is_everyone) and len(set(ranks)) == len(ranks) and len(calling) > 1:
             yield calling
@@ -130,7 +133,10 @@ def _first_mismatch(group: Sequence[_Member], is_garbled: bool) -> Mismatch | No
     from_the_start = all(member.joined for member in group)
     if not from_the_start and any(member.has_messages for member in group):
         return None  # messages advance the counts of their two ranks alone
-    first = max(min(member.calls) for member in group)
+    first_counts = {min(member.calls) for member in group}
+    if from_the_start and len(first_counts) > 1:
+        return None  # the counts were out of step at the first collective, as they are after such messages
+    first = max(first_counts)
     op_counts = [sorted(count for count in member.calls if count >= first) for member in group]
     for step, counts in enumerate(zip(*op_counts, strict=False)):
         following = {own[step + 1] for own in op_counts if step + 1 < len(own)}
@@ -145,10 +151,23 @@ def _first_mismatch(group: Sequence[_Member], is_garbled: bool) -> Mismatch | No
                 continue  # the log may begin within a group of calls
             return None
         count_tells_calls_apart = len(batches[0]) == 1 and bool(op_count or following)
-        if not count_tells_calls_apart and (is_garbled or not from_the_start):
+        if not count_tells_calls_apart and (is_garbled or not from_the_start or _lost_lines_explain(batches)):
             return None
         return None if _are_only_shifted(group, op_count) else _mismatch(group, op_count)
     return None
+
+
+def _lost_lines_explain(batches: Sequence[list[str]]) -> bool:
+    """Whether the ranks' calls at one count are the same but for a gap, as where the middle of a log was cut out."""
+    first_difference = next(at for at, calls in enumerate(zip(*batches, strict=True)) if len(set(calls)) > 1)
+    reference, *others = (batch[first_difference : first_difference + 2 * _CALLS_OF_CONTEXT] for batch in batches)
+    return all(_runs_into(reference, other) or _runs_into(other, reference) for other in others)
+
+
+def _runs_into(earlier: list[str], later: list[str]) -> bool:
+    """Whether `later` starts with what is left of `earlier` after its first few calls."""
+    gaps = range(min(len(earlier), _CALLS_OF_CONTEXT))
+    return any(earlier[gap:] == later[: len(later) - gap] for gap in gaps)
 
 
 def _are_only_shifted(group: Sequence[_Member], op_count: int) -> bool:

@@ -86,6 +86,12 @@ HEALTHY = {
     "counts that had drifted": pair(([5, 6, 7], [1, 2, 3]), ([4, 5, 6], [1, 2, 3])),
     "the end of a log that counts nothing": pair(([0, 0], [1, 2]), ([0, 0], [2, 3])),
     "messages": TWO + call(10, 0, name="Send", root=1, ranks=2) + call(11, 0, name="Recv", ranks=2),
+    "a message before the first collective": START
+    + call(10, 0, name="Send", root=1)
+    + call(11, 0, name="Recv")
+    + "".join(calls(pid, range(first, first + 3), [1, 2, 3]) for pid, first in ((10, 1), (11, 1), (12, 0))),
+    "one process of each node": pair(*UNLIKE) + call(10, 0, comm="0xb0", ranks=4) + call(11, 0, comm="0xb0", ranks=4),
+    "the start and the end of a log that counts nothing": TWO + pair(([0, 0, 0], [6, 7, 8]), ([0, 0, 0], [7, 8, 9])),
     "the same bytes": TWO + call(10, 0, 8, "AllGather", ranks=2) + call(11, 0, 32, "AllGather", dtype=0, ranks=2),
     "handles of an op": TWO + call(10, 0, op=77, ranks=2) + call(11, 0, op=78, ranks=2),
 }
@@ -101,7 +107,7 @@ def test_only_true_mismatches_are_named(name):
 def test_ranks_that_make_the_same_calls_are_never_accused_however_they_count(counts, data):
     log = START
     for pid in (10, 11, 12):
-        op_count = 0
+        op_count = data.draw(st.integers(0, 1))
         for count in counts[: data.draw(st.integers(0, len(counts)))]:
             log += call(pid, op_count, count)
             op_count += data.draw(st.integers(0, 2))
