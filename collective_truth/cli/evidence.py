@@ -69,7 +69,7 @@ def baseline(
 
     known = baseline_of(load_all(folders), str(out), hide or ())
     for word in filter(None, hide or ()):
-        if kept := [name for name in (*known.arms, *known.functions) if word in name]:
+        if kept := [name for name in (*known.arms, *known.functions) if word.lower() in name.lower()]:
             raise UsageError(f"cannot hide {word}: later runs are matched by the name {kept[0]}. Rename that")
     with create(out) as file:
         file.write(baseline_text(known).encode(errors="replace"))

@@ -92,6 +92,8 @@ _BEFORE = {
     ),
 }
 _AFTER = {"host": re.compile(r"\]?:\d{2,5}\b(?!\.\d)"), "user": re.compile(r"@[A-Za-z<]")}
+_SHORTEST_DISTINCTIVE_WORD = 4
+"""A shorter one turns up inside other words by chance."""
 _ESCAPE = re.compile(r"(?:\\[nt]|\x1b\[[\d;]*m)$")
 
 
@@ -114,13 +116,22 @@ class Names:
             for spelling in filter(None, (name, name.partition(".")[0] if kind == "host" else None)):
                 self._meanings[spelling].setdefault(kind, alias)
         self._names = re.compile(f"({_any_of(self._meanings)})({_DOMAIN}?)(?![0-9A-Za-z])")
+        self._distinctive_words = [
+            (re.compile(re.escape(word), re.IGNORECASE), alias)
+            for word, alias in sorted(self.aliases["name"].items(), key=lambda entry: -len(entry[0]))
+            if len(word) >= _SHORTEST_DISTINCTIVE_WORD and not self.is_ordinary(word)
+        ]
         self._homes = re.compile(rf"(?<![\w.>])(?:{_any_of(homes)})(?![\w-]|\.\w)")
 
     def __call__(self, text: str) -> str:
         text = self._homes.sub("<home>", self._without_secrets(text))
         text = HOME.sub(lambda match: f"<home-of-{self._alias('user', match[1])}>", text)
         text = replace_addresses(text, lambda kind, address: f"<{self._alias(kind, address)}>")
-        return self._names.sub(self._replace, text)
+        text = self._names.sub(self._replace, text)
+        # A project's name is also in its libraries, classes and variables: libacme.so, AcmeError, ACME_DEBUG.
+        for word, alias in self._distinctive_words:
+            text = word.sub(alias, text)
+        return text
 
     def exactly(self, kind: str, name: str) -> str:
         """For a field that holds nothing but a name."""

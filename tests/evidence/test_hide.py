@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 from collective_truth import UsageError
 from collective_truth.cli.output import Printer
+from collective_truth.evidence.bundle import names_in
 
 GATHER, BROADCAST = "all_gather.list/float32/n=64", "broadcast/float32/n=64/root=0"
 PRIVATE = ("moonshot", "10.1.2.3", "/home/someone", f"@{platform.node()}")
@@ -87,3 +88,9 @@ def test_the_sample_workflow_publishes_no_name(failed, tmp_path):
         published += [bundle.read(name).decode() for name in bundle.namelist()]
     published.append(next(uploaded.glob("*.xml")).read_text())
     assert [word for word in (*PRIVATE[1:], f"  {platform.node()}") if word in "".join(published)] == []
+
+
+def test_a_word_is_hidden_in_any_case_and_inside_longer_ones(failed):
+    hidden = names_in([failed.path], ["moonshot", "ab"])
+    assert "moonshot" not in hidden("libmoonshot.so MoonshotError MOONSHOT_DEBUG moonshot2").lower()
+    assert hidden("ab table") == "name-2 table"
