@@ -134,7 +134,7 @@ def run(
         unsafe=unsafe or None,
         stress=_stress,
         traffic=_traffic,
-        expects_faults=known.needs_programs(bool(_stress)) if known else None,
+        expects_faults=True if known else None,
         known_wrong=known.wrong_cases() if known else {},
     )
     request = load_request(None if plan is None else str(plan), flags)

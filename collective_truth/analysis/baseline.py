@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from collective_truth.analysis.controls import doubt_of_real_damage
 from collective_truth.analysis.patterns import contract, expand, matches
 from collective_truth.analysis.reach import Rate, Reach, elements_allowed, failure_rates, is_tiny, size_class_of
 from collective_truth.analysis.result import ArmResult, Break, Finding, Result
@@ -101,18 +102,16 @@ class Baseline:
     injected: bool
     """Its failures were planted, and so excuse no real ones."""
 
-    def needs_programs(self, is_stress: bool) -> bool:
-        """If so, known faults must not stop them. A default run that never got to its programs need not start now."""
-        return is_stress or self.programs
-
     def wrong_cases(self) -> dict[str, tuple[str, ...]]:
-        """Arm -> the isolated cases that give wrong data. Programs draw those calls at the sizes that are not listed.
+        """Each arm that has wrong data in isolated cases -> those that are listed by name. Programs keep off them.
 
-        A call that hangs or fails at any size is left out, since that would end the programs.
+        Stress draws those calls at other sizes, so one that hangs or fails at any size is left out.
         """
         by_arm = {}
         for arm, way in self.arms.items():
             entries = [e for e in self.entries if not e.in_programs and e.applies_to(arm, way.partition(" ")[0])]
+            if all(KINDS.keys().isdisjoint(entry.kinds) for entry in entries):
+                continue
             breaking = {_without_size(case) for case in _named_cases(entries, BREAKS)}
             by_arm[arm] = tuple(case for case in _named_cases(entries, KINDS) if _without_size(case) not in breaking)
         return by_arm
@@ -147,11 +146,13 @@ def place_of(broken: Break) -> str | None:
 
 
 def lasting_doubts(result: Result) -> list[str]:
-    """The run's doubts that would stand even if each of its hangs and errors were known."""
+    """The run's doubts that would stand even if each of its failures were known."""
     if not result.has_cases:
         what = "a watched job" if result.header.watch else "an upstream script"
         raise UsageError(f"{result.path} is the run of {what}, which has no cases for a baseline to name")
     excused = {doubt for arm in result.arms for doubt in outcome_doubts(arm, BREAKS)}
+    if of_control := doubt_of_real_damage(result.controls, result.control_damage):
+        excused.add(of_control)
     return [doubt for doubt in result.doubts if doubt not in excused]
 
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from collective_truth.analysis.launches import LaunchView
 from collective_truth.analysis.result import Control, Finding, Trial
 from collective_truth.errors import UsageError
@@ -39,6 +41,12 @@ def _could_be_planted(part: Part) -> bool:
     return part.role == "output" and part.wrong == 1 and _flipped_bits(part) in (1, None)
 
 
+def _explained(part: Part) -> Part:
+    """The planted bit fits no explanation of the real damage around it, and must not make that another kind."""
+    kinds = [kind for kind in part.kinds if kind != "unexplained"]
+    return structs.replace(part, kinds=kinds) if kinds else part
+
+
 def _without_planted_bit(finding: Finding) -> Finding | None:
     """What is left of a control's finding once the planted bit is taken out, if anything is."""
     if finding.collective is None:
@@ -47,7 +55,8 @@ def _without_planted_bit(finding: Finding) -> Finding | None:
     # The bit is planted in the last slot. Where that slot has other damage too, the two cannot be told apart.
     outputs = [part for part in finding.parts if part.role == "output"]
     planted = outputs[-1] if outputs and _could_be_planted(outputs[-1]) else None
-    parts = tuple(part for part in finding.parts if part is not planted)
+    shared = outputs[-1] if outputs and not planted else None
+    parts = tuple(_explained(part) if part is shared else part for part in finding.parts if part is not planted)
     if not parts:
         return None
     found = {kind for part in parts for kind in part.kinds} | ({"copy-broken"} & set(finding.kinds))
@@ -66,6 +75,25 @@ def further_damage(of_control: Iterable[Finding], known: Sequence[Finding]) -> l
     """A control's real damage, unless that rank has shown it in the same case already, with no planted bit in it."""
     real = filter(None, map(_without_planted_bit, of_control))
     return [new for new in real if all((new.arm, new.rank, new.case) != (f.arm, f.rank, f.case) for f in known)]
+
+
+def real_damage(launches: Sequence[LaunchView]) -> list[Finding]:
+    """All that was wrong beside the planted bit in the controls that finished, whether or not the trials showed it."""
+    findings = (finding for launch in launches if launch.outcome == "finished" for finding in launch.findings)
+    return further_damage(findings, known=())
+
+
+def doubt_of_real_damage(controls: Sequence[Control], damage: Sequence[Finding]) -> str | None:
+    """The doubt that the controls raise, if that damage is all that was amiss in them. A baseline may know it."""
+    damaged = [control for control in controls if control.other_damage]
+    described = {(finding.rank, finding.case) for finding in damage}
+    if damaged and all((control.rank, control.case) in described for control in damaged):
+        return _went_wrong(damaged[0])
+    return None
+
+
+def _went_wrong(control: Control) -> str:
+    return f"the control, {control.case}, went wrong in more ways than the one planted"
 
 
 def damaged_controls(launches: Sequence[LaunchView], known: Sequence[Finding]) -> Iterator[Trial]:
@@ -112,8 +140,9 @@ def control_doubts(controls: Sequence[Control], launches: Sequence[LaunchView], 
     if missed := sorted({control.rank for control in controls if not control.caught}):
         ranks = len({control.rank for control in controls})
         return [f"the control was missed on {len(missed)} of {ranks} ranks, first on rank {missed[0]}{how_it_broke}"]
+    doubts = []
     if damaged := next((control for control in controls if control.other_damage), None):
-        return [f"the control, {damaged.case}, went wrong in more ways than the one planted{how_it_broke}"]
+        doubts.append(_went_wrong(damaged) + how_it_broke)
     if kernel_used and len({control.case for control in controls}) < 2:
-        return ["no control ran through the kernel, which checked the large cases"]
-    return []
+        doubts.append("no control ran through the kernel, which checked the large cases")
+    return doubts

@@ -20,11 +20,17 @@ from collective_truth.analysis.baseline import (
 )
 from collective_truth.analysis.follow_ups import other_sizes_owed
 from collective_truth.analysis.patterns import expand, matches
-from collective_truth.analysis.reach import Rate, failure_rates, is_tiny
+from collective_truth.analysis.reach import FEW_ELEMENTS, Rate, failure_rates, is_tiny
 from collective_truth.analysis.result import ArmResult, Finding, News, Result
 from collective_truth.analysis.summaries import case_outcomes
 from collective_truth.oracle.findings import KINDS
+from collective_truth.plan.cases import parse_case
 from collective_truth.records.spans import from_mask
+
+_KINDS_OF_A_WRONG_WINNER = frozenset(["never-written", "other-rank-data", "contribution-missing", "nan", "unexplained"])
+"""A MIN or MAX that mishandles NaN gives the wrong rank's input, and the seed decides which rank holds the extreme."""
+_KINDS_OF_A_WRONG_SHARE = READINGS - {"never-written", "zeroed", "nan", "stale", "overwritten-later"}
+"""An element that is reduced from a damaged share is just another number, which fits any of these now and then."""
 
 
 def against(result: Result, baseline: Baseline | None) -> Result:
@@ -51,6 +57,7 @@ def against(result: Result, baseline: Baseline | None) -> Result:
         accepted = _Accepted(entries, outcomes)
         _sort_failures(arm, accepted, _more_frequent(result, arm, accepted), news)
         _sort_cases(arm, dict.fromkeys(owed if is_covered else (), "not run") | outcomes, accepted, news)
+        news.doubts += _new_in_controls(result, arm, accepted, news)
         news.doubts += _hidden(result, arm, baseline)
         news.doubts += (
             f"the baseline's {pattern} is too wide: it also covers {case}, which does not fail so in arm {arm.name}"
@@ -103,8 +110,21 @@ class _Accepted:
 
 
 def _owed_signs(finding: Finding) -> set[frozenset[str]]:
-    any_reading = not finding.place and is_tiny(finding.case)
-    return {READINGS if any_reading and sign <= READINGS else sign for sign in signs(finding)}
+    alike = _alike_by_chance(finding)
+    return {sign | alike if sign & alike else sign for sign in signs(finding)}
+
+
+def _alike_by_chance(finding: Finding) -> frozenset[str]:
+    """The kinds among which the payloads choose, for one and the same fault in this finding's case."""
+    if not finding.collective:
+        return frozenset()
+    if not finding.place and is_tiny(finding.case):
+        return READINGS
+    case = parse_case(finding.case)
+    if case.values in ("nan_first", "nan_last"):
+        return _KINDS_OF_A_WRONG_WINNER
+    in_outputs = sum(part.wrong for part in finding.parts if part.role == "output") or finding.wrong
+    return _KINDS_OF_A_WRONG_SHARE if case.op and in_outputs <= FEW_ELEMENTS else frozenset()
 
 
 def _more_frequent(result: Result, arm: ArmResult, accepted: _Accepted) -> dict[str, str]:
@@ -152,6 +172,13 @@ def _why_known(finding: Finding, accepted: _Accepted, news: News) -> str | None:
     return min(reasons)
 
 
+def _new_in_controls(result: Result, arm: ArmResult, accepted: _Accepted, news: News) -> Iterator[str]:
+    """A control's damage is no finding where a trial was wrong in the same place, but it may be of a new kind."""
+    for damage in result.control_damage:
+        if damage.arm == arm.name and damage not in news.findings and not _why_known(damage, accepted, news):
+            yield f"the control, {damage.case}, has damage on rank {damage.rank} that is not known: {damage.kind}"
+
+
 def _sort_cases(arm: ArmResult, outcomes: dict[str, str], accepted: _Accepted, news: News) -> None:
     for case, outcome in outcomes.items():
         if outcome == "pass" and accepted.names(case):
@@ -165,7 +192,9 @@ def _sort_cases(arm: ArmResult, outcomes: dict[str, str], accepted: _Accepted, n
 
 def _hidden(result: Result, arm: ArmResult, baseline: Baseline) -> Iterator[str]:
     """One wrong result makes a trial wrong, so the verdict never had to ask what else became of it."""
-    needs_programs = baseline.needs_programs(arm.arm.is_for_stress)
+    # The short programs of a default run draw from the cases that passed, so an arm without any owes none.
+    could_make_programs = arm.arm.stress is not None and any(trial.passed for trial in arm.trials)
+    needs_programs = baseline.programs or arm.arm.is_for_stress or could_make_programs
     for trial in (trial for trial in arm.trials if trial.outcome == "wrong"):
         place, described = f"arm {arm.name}, trial {trial.number}", {finding.case for finding in trial.findings}
         if not trial.starts:

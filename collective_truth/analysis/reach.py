@@ -10,7 +10,7 @@ from collective_truth.plan.model import HUNG_EARLIER
 from collective_truth.plan.stress import size_class
 from collective_truth.records.spans import from_mask
 
-_FEW_ELEMENTS = 4
+FEW_ELEMENTS = 4
 """In a slot. One fault leaves so few all NaN under one seed, zero under another, and right under a third."""
 _LEAST_ELEMENTS_ALLOWED, _ROOM_FOR_CHANCE = 16, 4
 """Payloads decide how many elements a fault spoils, so a baseline allows some more than it saw."""
@@ -65,7 +65,7 @@ def size_class_of(finding: Finding) -> str:
 
 
 def is_tiny(case: str) -> bool:
-    return "/" in case and parse_case(case).count <= _FEW_ELEMENTS
+    return "/" in case and parse_case(case).count <= FEW_ELEMENTS
 
 
 def elements_allowed(case: str, most_wrong: int) -> int | None:

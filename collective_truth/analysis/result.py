@@ -319,6 +319,8 @@ class Result:
     plan: Plan
     arms: list[ArmResult]
     controls: list[Control] = field(default_factory=list)
+    control_damage: list[Finding] = field(default_factory=list)
+    """What was wrong in them beside the planted bit. `findings` has only that which the trials had not shown."""
     suspects: Suspects = field(default_factory=Suspects)
     nodes: list[Node] = field(default_factory=list)
     shared_device: bool = False

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from collective_truth.analysis.controls import control_doubts, damaged_controls, judge_controls
+from collective_truth.analysis.controls import control_doubts, damaged_controls, judge_controls, real_damage
 from collective_truth.analysis.effects import describe_effects, paths_not_taken
 from collective_truth.analysis.follow_ups import add_other_sizes, add_stages
 from collective_truth.analysis.launches import LaunchView, launch_views
@@ -74,6 +74,7 @@ def judge(evidence: Evidence, read_logs: bool = True) -> Result:
 
     result = assemble(evidence, trials + controls, problems)
     result.controls = judge_controls(by_role["control"], plan.nproc)
+    result.control_damage = real_damage(by_role["control"])
     result.suspects = find_suspects(first_findings, by_role["stage"], result.nodes, plan.nproc)
     # Format 1 had no control for the kernel.
     kernel_owed = evidence.header.format > 1 and any(trial.kernel_used for trial in result.trials)

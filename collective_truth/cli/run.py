@@ -132,7 +132,7 @@ def _sweep(given: SimpleNamespace, **own: Any) -> None:
         inject=tuple(given.inject or ()),
         imports=tuple(given.imports or ()),
         unsafe=given.unsafe or None,
-        expects_faults=show.baseline.needs_programs("stress" in own) if show.baseline else None,
+        expects_faults=True if show.baseline else None,
         known_wrong=show.baseline.wrong_cases() if show.baseline else {},
         **{name: getattr(given, name) for name in ("device", "nproc", "repeats", "cold", "timeout", "seed")},
         **own,

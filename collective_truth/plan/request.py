@@ -77,7 +77,7 @@ class Request:
     expects_faults: bool | None = None
     """Some are known, so programs must neither stop at them nor be flooded by them."""
     known_wrong: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Arm -> the cases that a baseline knows to give wrong data."""
+    """Each arm in which a baseline knows of wrong data -> the cases that it names."""
     unset: tuple[str, ...] = ()
     """Exported variables that must not reach the trials."""
 
@@ -163,15 +163,19 @@ class Request:
             return arms
         each = self.shared_out(stress, arms, world)
         each = replace(each, keep_going=True, only_passed=True) if self.expects_faults else each
-        if not (self.known_wrong and draws_any_size(each)):
+        if not (self.known_wrong and (each.brief or draws_any_size(each))):
             return tuple(replace(arm, stress=each) for arm in arms)
         planned = {replace(parse_case(case), count=0) for case in self.case_ids(world)}
-        return tuple(replace(arm, stress=replace(each, known_wrong=self._wrong_in(arm, planned))) for arm in arms)
+        return tuple(replace(arm, stress=self._clear_of_known_faults(each, arm, planned)) for arm in arms)
 
-    def _wrong_in(self, arm: Arm, planned: set[Case]) -> tuple[str, ...]:
-        """Programs will draw these at other sizes, so only those count that the user asked for and the route has."""
-        cases = map(parse_case, self.known_wrong.get(arm.name, ()))
-        return tuple(case.id for case in cases if replace(case, count=0) in planned and case.is_offered_by(arm.route))
+    def _clear_of_known_faults(self, stress: Stress, arm: Arm, planned: set[Case]) -> Stress:
+        if arm.name not in self.known_wrong:
+            return stress
+        # Stress will draw these at other sizes, so only those count that the user asked for and the route has.
+        cases = map(parse_case, self.known_wrong[arm.name])
+        wrong = tuple(case.id for case in cases if replace(case, count=0) in planned and case.is_offered_by(arm.route))
+        # A suite does not show where a fault ends, so the brief programs after it keep to the very cases that passed.
+        return replace(stress, known_wrong=wrong, exact=stress.brief)
 
     def shared_out(self, stress: Stress, arms: tuple[Arm, ...], world: int) -> Stress:
         trials = sum(min(arm.repeats, stress.trials or arm.repeats) for arm in arms)

@@ -183,6 +183,9 @@ class Menu:
         self, checked: Iterable[str], favoured: Collection[str], stress: Stress, world: int, on_host: bool
     ) -> None:
         cases = [case for case in map(parse_case, sorted(checked)) if not (case.layout or case.values)]
+        if stress.exact:
+            # A known fault that comes and goes may have spared its case in this trial.
+            cases = [case for case in cases if case.id not in stress.known_wrong]
         self.stress, self.world, self.on_host = stress, world, on_host
         self.kinds: dict[str, list[Case]] = {}
         self.ways: dict[str, set[str]] = {}
@@ -204,7 +207,7 @@ class Menu:
                 self._kind_counts[kind].append(case.count)
             if drawn and kind not in self.kinds.get(case.call, ()):
                 self.kinds.setdefault(case.call, []).append(kind)
-        self.known_faults = _known_faults(stress.known_wrong, set(cases), world)
+        self.known_faults = {} if stress.exact else _known_faults(stress.known_wrong, set(cases), world)
         for kind, fault in self.known_faults.items():
             if fault.right and kind not in self.kinds.get(kind.call, ()):
                 self.kinds.setdefault(kind.call, []).append(kind)

@@ -308,3 +308,23 @@ def test_the_commands(known, tmp_path):
     assert ran.code == 0 and ran.out.startswith("CORRUPT") and "NOTHING NEW" in ran.out
     assert ElementTree.parse(tmp_path / "out/a.xml").getroot().get("failures") == "0"
     assert json.loads((tmp_path / "a.json").read_text())["baseline"]["nothing_new"]
+
+
+def test_gloos_handling_of_nan_is_known_under_any_seed(sweep, held):
+    """At three ranks, the seed decides whose input wins."""
+    cases = tuple(
+        f"all_reduce/{dtype}/n=13/op={op}/values={values}"
+        for dtype in ("float16", "float32", "float64")
+        for op in ("min", "max")
+        for values in ("nan_first", "nan_last")
+    )
+    first, second = (sweep(3, cases=cases, seed=seed, locate=False) for seed in (1, 2))
+    assert (first.verdict, held(first, second).exit_code, held(second, first).exit_code) == ("corrupt", 0, 0)
+    assert held(sweep(3, cases=cases, inject=("zeroed@1",), locate=False), first).exit_code == 1
+
+
+def test_a_bit_flipped_in_a_share_is_known_whatever_the_sum_then_looks_like(sweep, held):
+    cases = tuple(f"all_reduce/int32/n={count}/op=sum" for count in range(40, 72))
+    first, second = (sweep(cases=cases, seed=seed, inject=("bad-sender@1",)) for seed in (1, 2))
+    assert [finding.kinds for finding in first.findings] != [finding.kinds for finding in second.findings]
+    assert held(second, first).exit_code == 0

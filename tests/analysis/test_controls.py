@@ -77,3 +77,33 @@ def test_a_control_of_stress_does_not_mend_the_same_bit_flipped_by_the_library(s
     result = sweep(cases=(GATHER,), stress=one_call, inject=("bitflip@1:only=all_reduce",), required=())
     assert [(finding.rank, finding.kind) for finding in result.findings] == [(1, "flipped-bits")]
     assert result.doubts == []
+
+
+# A fault that comes and goes: in which of rank 1's processes it strikes, and how, is set in a file.
+IN_SOME_STARTS = """
+import pathlib, torch, torch.distributed as dist, collective_truth
+def all_reduce(tensor, **options):
+    dist.all_reduce(tensor, **options)
+    if dist.get_rank() == 1:
+        damage, *later = (starts := pathlib.Path(__file__).with_name("starts")).read_text().split()
+        starts.write_text(" ".join(later))
+        getattr(tensor, damage)()
+collective_truth.override("all_reduce", all_reduce)
+"""
+
+
+@pytest.mark.parametrize(
+    ("trial", "control", "code"),
+    [("clone", "zero_", 0), ("zero_", "zero_", 0), ("clone", "neg_", 1), ("zero_", "neg_", 3)],
+    ids=["in the control alone", "in both", "another fault", "another fault beside it"],
+)
+def test_a_known_fault_stays_known_when_it_strikes_the_control(sweep, tmp_path, trial, control, code):
+    def run(*starts):
+        (tmp_path / "starts").write_text(" ".join(starts))
+        return sweep(cases=(SUM,), imports=plugin(tmp_path, IN_SOME_STARTS), repeats=len(starts) - 1)
+
+    known = run("zero_", "clone", "clone")
+    result = run(trial, "clone", control)
+    assert load(result.path, baseline=known.path).exit_code == code
+    if code == 0:
+        assert load(known.path, baseline=result.path).exit_code == 0

@@ -3,6 +3,7 @@
 import pytest
 from conftest import plugin
 
+import collective_truth
 from collective_truth import load
 from collective_truth.analysis.baseline import baseline_of
 from collective_truth.analysis.baseline_file import baseline_text, load_baseline
@@ -157,3 +158,16 @@ def test_programs_keep_off_a_known_fault_after_a_known_error_has_restarted_the_t
     known_wrong = load_baseline(known).wrong_cases()
     again = sweep(**asked, stress=Stress(calls=1500), expects_faults=True, known_wrong=known_wrong)
     assert load(again.path, baseline=known).exit_code == 0 and not again.stress.covered["op:max"]
+
+
+def test_a_default_run_makes_its_programs_beside_a_known_fault(sweep, file_of, tmp_path):
+    """The known fault strikes most sizes that a program could draw. The new one needs a run of like calls."""
+    old_fault, new_fault = "zeroed@1:above=300", "bitflip@0:run=8"
+    stopped = sweep(inject=(old_fault,))
+    known = file_of(stopped)
+    assert not stopped.stress.calls and load(stopped.path, baseline=known).exit_code == 3
+    asked = {"backend": "gloo", "repeats": 1, "seed": 1, "baseline": known}
+    unchanged = collective_truth.run(**asked, inject=[old_fault], out=tmp_path / "unchanged")
+    assert unchanged.exit_code == 0 and unchanged.stress.calls
+    worse = collective_truth.run(**asked, inject=[old_fault, new_fault], out=tmp_path / "worse")
+    assert worse.exit_code == 1 and all(finding.place for finding in worse.news.findings)
