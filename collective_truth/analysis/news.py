@@ -193,7 +193,8 @@ def _sort_cases(arm: ArmResult, outcomes: dict[str, str], accepted: _Accepted, n
 def _hidden(result: Result, arm: ArmResult, baseline: Baseline) -> Iterator[str]:
     """One wrong result makes a trial wrong, so the verdict never had to ask what else became of it."""
     # The short programs of a default run draw from the cases that passed, so an arm without any owes none.
-    could_make_programs = arm.arm.stress is not None and any(trial.passed for trial in arm.trials)
+    # Nor does a run that was given no baseline: like the baseline's own run, it stops at its first finding.
+    could_make_programs = arm.keeps_going and any(trial.passed for trial in arm.trials)
     needs_programs = baseline.programs or arm.arm.is_for_stress or could_make_programs
     for trial in (trial for trial in arm.trials if trial.outcome == "wrong"):
         place, described = f"arm {arm.name}, trial {trial.number}", {finding.case for finding in trial.findings}

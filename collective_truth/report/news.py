@@ -27,10 +27,10 @@ def news_headline(news: News) -> str:
 
 def new_items(result: Result, news: News) -> Iterator[Item]:
     """All that keeps the run from being green, and what of the baseline did not count."""
-    yield from fault_items(result, news.findings)
     if news.spread:
         case, how = next(iter(news.spread.items()))
         yield Item(f"A known fault has spread, in {words.count(len(news.spread), 'case')}.", [f"{case} {how}."])
+    yield from fault_items(result, news.findings)
     yield from (Item(f"In the baseline, {text}.") for text in news.void)
     yield from break_items(result, news.breaks)
     yield from cases_item("Newly unsupported", news.unsupported)

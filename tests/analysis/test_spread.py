@@ -165,7 +165,7 @@ def test_a_default_run_makes_its_programs_beside_a_known_fault(sweep, file_of, t
     old_fault, new_fault = "zeroed@1:above=300", "bitflip@0:run=8"
     stopped = sweep(inject=(old_fault,))
     known = file_of(stopped)
-    assert not stopped.stress.calls and load(stopped.path, baseline=known).exit_code == 3
+    assert not stopped.stress.calls and load(stopped.path, baseline=known).exit_code == 0
     asked = {"backend": "gloo", "repeats": 1, "seed": 1, "baseline": known}
     unchanged = collective_truth.run(**asked, inject=[old_fault], out=tmp_path / "unchanged")
     assert unchanged.exit_code == 0 and unchanged.stress.calls
