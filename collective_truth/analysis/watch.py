@@ -17,6 +17,7 @@ from collective_truth.records.watch import Disagreement, JobEnded, Nonfinite, Wa
 ARM = "job"
 _FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _EXCUSES = {
+    "knew_the_end": "the job could tell that the call had ended, and may have used its memory before it waited",
     "wrote": "the job had written to that memory before it waited for the call",
     "wrote_a_view": "the job had written to that tensor, or to another view of it, before it waited for the call",
     "shared_memory": "the job gave the call tensors that overlap in memory",

@@ -50,7 +50,7 @@ class WrongResult(Struct):
     """The first few."""
     in_blocks: int
     excuse: str = ""
-    """Where the job itself may have caused it: `wrote`, `wrote_a_view`, `shared_memory` or `unlike_layouts`."""
+    """Where the job itself may have caused it, why: the name of a watcher's `Excuse`, in lower case."""
 
 
 class Disagreement(Struct):
@@ -82,8 +82,6 @@ class Coverage(Struct, omit_defaults=True):
     bytes_checked: int = 0
     never_checked: list[str] = []
     """The kinds of call of which some were sampled, and none was checked in full."""
-    reason: str = ""
-    """The commonest reason that calls were not checked in full."""
 
     @property
     def share(self) -> float:

@@ -24,6 +24,7 @@ _COMMUNICATORS = (
     Communicator("vLLM's own communicator", "vllm.distributed"),
     Communicator("SGLang's own communicator", "sglang.srt.distributed"),
     Communicator("TensorRT-LLM's own communicator", "tensorrt_llm"),
+    Communicator("DeepSpeed's own all-reduce", "deepspeed.comm.custom_collective"),
     Communicator("AITER's collectives", "aiter.dist"),
     Communicator("FlashInfer's collectives", "flashinfer.comm"),
     Communicator("DeepEP's all-to-all", "deep_ep"),

@@ -81,7 +81,8 @@ def is_under_a_watched_operator() -> bool:
 
 @lru_cache(maxsize=4096)
 def _own_name(file: str) -> str | None:
-    is_torchs = file.startswith((_TORCH, _OURS, "<")) or "torchinductor" in file or file.endswith("/contextlib.py")
+    is_wrapper = file.endswith(("/contextlib.py", "/typing_extensions.py", "/warnings.py", "/_py_warnings.py"))
+    is_torchs = file.startswith((_TORCH, _OURS, "<")) or "torchinductor" in file or is_wrapper
     return None if is_torchs else os.path.basename(file)
 
 

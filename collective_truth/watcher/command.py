@@ -16,10 +16,10 @@ from collective_truth.errors import UsageError
 from collective_truth.machine.facts import fields, read
 from collective_truth.records.spans import from_mask
 from collective_truth.records.watch import Watch
+from collective_truth.watcher.descendants import STARTUP
 from collective_truth.watcher.server import TICK, Server
 from collective_truth.watcher.wire import SETTINGS, as_json
 
-_STARTUP = str(Path(__file__).with_name("startup"))
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 
 
@@ -58,7 +58,7 @@ def watch_command(words: list[str], out: Path, watch: Watch, passed_on: Collecti
     server, bystander = Server(out, watch), _Bystander()
     if is_remote:
         server.listener.admit_other_hosts()
-    path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, SETTINGS: as_json(server.settings).decode()}
     try:
         # Python ignores these two for itself.

@@ -130,12 +130,21 @@ def _id_of(identity: object) -> int:
     return int.from_bytes(blake2b(as_json(identity), digest_size=8).digest(), "little")
 
 
-def has_private_store(process_group: Any) -> bool:
-    """Whether its store is one that other processes cannot see, as with torchcomms."""
-    store = dist.distributed_c10d._world.pg_map[process_group][1]
+def _root_store(process_group: Any) -> Any:
+    _, store = dist.distributed_c10d._world.pg_map.get(process_group, (None, None))
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.HashStore)
+    return store
+
+
+def has_private_store(process_group: Any) -> bool:
+    """Whether its store is one that other processes cannot see, as with torchcomms."""
+    return isinstance(_root_store(process_group), dist.HashStore | None)
+
+
+def shares_the_default_store(process_group: Any) -> bool:
+    """Whether it was made from the default group, so that all its members are ranks of this job."""
+    return _root_store(process_group) is _root_store(dist.group.WORLD)
 
 
 def _shared_token(process_group: Any) -> str:

@@ -16,10 +16,11 @@ from torch.utils._pytree import tree_map_only
 from collective_truth.watcher import waits
 from collective_truth.watcher.buffers import copy_alike
 from collective_truth.watcher.callers import calling_frame, is_under_a_watched_operator, op_of, waiter_of
+from collective_truth.watcher.groups import shares_the_default_store
 from collective_truth.watcher.issuing import Issuer, Repeat, obstacle_in
 from collective_truth.watcher.operators import OPERATORS, Operator
 from collective_truth.watcher.recorder import is_sampled
-from collective_truth.watcher.wire import RAISED
+from collective_truth.watcher.wire import BARRIER, RAISED
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -33,6 +34,8 @@ _BACKEND_CALLS = (
 
 issuer: Issuer | None = None
 """It is None while this process is not being watched."""
+on_unwatched_call: Callable[[], None] | None = None
+"""It is called for the first call that comes after the rank has said goodbye."""
 libraries: list[Any] = []
 """torch keeps our kernels while these live."""
 _sums_made: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
@@ -76,7 +79,9 @@ def _count_of_sums(operator: Operator, args: Sequence[Any], tensor: torch.Tensor
         return None
     if op_of(args[operator.op], calling_frame()) not in ("sum", "avg", "premul_sum"):
         return None
-    return _sums_made.setdefault(dist.ProcessGroup.unbox(args[operator.group]), Counter())
+    process_group = dist.ProcessGroup.unbox(args[operator.group])
+    # A group with a store of its own may have members in another job, which would not repeat the call.
+    return _sums_made.setdefault(process_group, Counter()) if shares_the_default_store(process_group) else None
 
 
 def _repeat_if_due(
@@ -94,6 +99,13 @@ def _repeat_if_due(
     return Repeat(_work_in(make_call(*copies, *args[operator.group :])), copies)
 
 
+def _report_unwatched_call() -> None:
+    global on_unwatched_call
+    report, on_unwatched_call = on_unwatched_call, None
+    if report:
+        report()
+
+
 def _kernel(name: str) -> Callable[..., Any]:
     overload, operator = getattr(torch.ops.c10d, name).default, OPERATORS[name]
     names = [argument.name for argument in overload._schema.arguments]
@@ -102,6 +114,8 @@ def _kernel(name: str) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         make_call = partial(overload.redispatch, keys & _BELOW, **kwargs)
         own = issuer
+        if own is None and operator.call != BARRIER:
+            _report_unwatched_call()
         if own is None or threading.get_ident() in _estimating:
             return make_call(*args)
         tensor = _first_tensor(args[: operator.group])
@@ -138,11 +152,11 @@ def _waiting_kernel(overload: Any, keys: Any, waited: Any) -> Any:
     return waits.wait_on_tensors(partial(overload.redispatch, keys & _BELOW), waited)
 
 
-def _deepspeed_kernel(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _deepspeed_kernel(overload: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """DeepSpeed loads these operators into every job on CPUs, so only a call of one counts."""
     if own := issuer:
         own.recorder.bypasses.tell("used DeepSpeed's own all-reduce")
-    return getattr(torch.ops.deepspeed, name).default.redispatch(keys & _BELOW, *args, **kwargs)
+    return overload.redispatch(keys & _BELOW, *args, **kwargs)
 
 
 # Each of these stands around the function of torch's that it is given.
@@ -199,8 +213,8 @@ def register_kernels() -> None:
     libraries.extend(torch.library.Library(space, "IMPL") for space in ("c10d", "_c10d_functional", "deepspeed"))
     classic, functional, deepspeed = libraries
     for name in ("inference_all_reduce", "inference_all_reduce_"):
-        if hasattr(torch.ops.deepspeed, name):
-            kernel = _outside_the_compiler(partial(_deepspeed_kernel, name))
+        if overload := getattr(getattr(torch.ops.deepspeed, name, None), "default", None):
+            kernel = _outside_the_compiler(partial(_deepspeed_kernel, overload))
             deepspeed.impl(name, kernel, "BackendSelect", with_keyset=True)
     for name in OPERATORS:
         if hasattr(torch.ops.c10d, name):

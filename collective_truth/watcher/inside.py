@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from collective_truth.watcher.wire import SETTINGS, Address, Settings, as_json
 _PATIENCE = 20.0
 _links: list[Link] = []
 _is_on = False
+_is_exiting = threading.Event()
 _worlds_without_a_store = count()
 
 
@@ -100,7 +102,7 @@ def start(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | Non
 
 def _leave(forked: bool = False) -> None:
     while _links:
-        from collective_truth.watcher import hooks
+        from collective_truth.watcher import hooks, waits
 
         link = _links.pop()
         issuer, hooks.issuer = hooks.issuer, None
@@ -112,6 +114,31 @@ def _leave(forked: bool = False) -> None:
         link.close(raised=hasattr(sys, "last_value"))
         # Gloo's threads need the GIL to drop a tensor that we have seen, and older releases hold it to end them.
         time.sleep(0.1)
+        waits.forget_calls()
+
+
+def _leave_at_exit(give_up: Callable[[str], None]) -> None:
+    """multiprocessing calls this when a rank's function returns, though other threads may go on making calls."""
+    from collective_truth.watcher import hooks
+
+    def others() -> list[threading.Thread]:
+        ours = (threading.main_thread(), threading.current_thread())
+        return [thread for thread in threading.enumerate() if not (thread.daemon or thread in ours)]
+
+    def leave_after_the_others() -> None:
+        while running := others():
+            running[0].join()
+        if _links:
+            _leave()
+            hooks.on_unwatched_call = partial(give_up, "it made calls while it was exiting")
+
+    if not _links or _is_exiting.is_set():
+        return
+    _is_exiting.set()
+    if others():
+        threading.Thread(target=leave_after_the_others, name="collective-truth").start()
+    else:
+        leave_after_the_others()
 
 
 def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | None]) -> None:
@@ -127,18 +154,18 @@ def _join(c10d: Any, settings: Settings, own_watcher: Callable[[], Address | Non
     own = own_watcher() if rank == 0 else settings.address
     world = _world_by_launcher(own) if has_private_store(c10d._get_default_group()) else None
     meeting = Meeting(c10d._get_default_store(), rank, size, own, world)
-    # A call that only some ranks made twice would hang the job.
-    twice = settings.twice if settings.twice and meeting.all_agree(f"twice/{settings.twice}") else None
     _links.append(link := Link(meeting))
     # Unlike atexit, this also runs in a child of multiprocessing.
-    Finalize(None, _leave, exitpriority=1)
-    recorder = Recorder(link, meeting.world, settings.every, twice)
+    Finalize(None, _leave_at_exit, [meeting.give_up], exitpriority=1)
+    # A call that only some ranks made twice would hang the job.
+    twice = settings.twice if settings.twice and meeting.all_agree(f"twice/{settings.twice}") else None
+    recorder = Recorder(link, meeting.seed.encode(), settings.every, twice)
     if twice != settings.twice:
         recorder.fail("no call was made twice, since not every rank was asked to")
     hooks.issuer = Issuer(recorder)
 
 
-def _world_by_launcher(own: Address | None) -> bytes:
+def _world_by_launcher(own: Address | None) -> str:
     """Names a default group whose ranks share no store, by what their launcher gave them all."""
     launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")]
-    return sha256(as_json([own and own.key, launch, next(_worlds_without_a_store)])).hexdigest()[:16].encode()
+    return sha256(as_json([own and own.key, launch, next(_worlds_without_a_store)])).hexdigest()[:16]

@@ -63,8 +63,9 @@ class Journal:
         return host_fingerprint()
 
     def fail(self, reason: str) -> None:
-        if len(self._failures) < _MOST_FAILURES:
-            self._failures.append(Stopped(self._secrets(reason), []))
+        failure = Stopped(self._secrets(reason), [])
+        if len(self._failures) < _MOST_FAILURES and failure not in self._failures:
+            self._failures.append(failure)
 
     def end(self, code: int | None) -> None:
         self.has_ended, self._code = True, code

@@ -19,6 +19,7 @@ _MOST_BEHIND = 32 << 20
 _PATIENCE = 5.0
 """At the start of the job, and at its end."""
 _TICK, _PULSE = 0.1, 5.0
+_INVITING_TICK = 0.02
 
 
 class Link:
@@ -84,18 +85,22 @@ class Link:
         try:
             pause = 0.01
             while (connection := self._meeting.connect()) is None:
-                if self._closing.wait(pause := min(1.0, 1.2 * pause)):
+                if self._closing.wait(pause := min(0.25, 1.2 * pause)):
                     return
             connection.setblocking(False)
             self._socket, pulsed = connection, time.monotonic()
-            self._ready.set()
-            while self.is_alive and not self._closing.wait(_TICK):
+            while self.is_alive:
+                # Rank 0 holds its job up for the others, since the job may next keep the GIL while it waits for them.
+                if not self._meeting.is_inviting:
+                    self._ready.set()
+                if self._closing.wait(_INVITING_TICK if self._meeting.is_inviting else _TICK):
+                    return
                 if time.monotonic() > pulsed + _PULSE and not self._unsent:
                     self.send(Kind.PULSE)
                     pulsed = time.monotonic()
                 self._collect()
                 self.flush()
-                self._meeting.admit_other_hosts()
+                self._meeting.invite()
         except Exception as error:
             self._give_up(error)
 
@@ -103,6 +108,7 @@ class Link:
         self._closing.set()
         deadline = time.monotonic() + _PATIENCE
         self._thread.join(_PATIENCE)
+        self._meeting.close()
         if self._socket is None:
             if self.is_alive:
                 self._meeting.give_up("it never found rank 0's watcher")

@@ -3,16 +3,10 @@
 import secrets
 import selectors
 import socket
-import time
-from contextlib import suppress
-
-import psutil
 
 from collective_truth.watcher.wire import Address
 
 _BACKLOG = 4096
-_REMOTE_LAUNCHERS = {"srun", "ssh", "pdsh", "mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "jsrun"}
-_SECONDS_BETWEEN_LOOKS = 0.5
 _KEEPALIVE_SECONDS = 30
 
 
@@ -26,7 +20,6 @@ class Listener:
         local_port, remote_port = self._local.getsockname()[1], self._remote.getsockname()[1]
         self.address = Address([socket.gethostname()], local_port, remote_port, secrets.token_hex(16))
         self.admits_other_hosts = False
-        self._looks_at = 0.0
         self._listen(self._local)
 
     def _listen(self, port: socket.socket) -> None:
@@ -38,16 +31,6 @@ class Listener:
         if not self.admits_other_hosts:
             self.admits_other_hosts = True
             self._listen(self._remote)
-
-    def look_for_remote_launcher(self) -> None:
-        """Admits other hosts if the job runs srun or its like, since even rank 0 may then be elsewhere."""
-        if self.admits_other_hosts or time.monotonic() < self._looks_at:
-            return
-        self._looks_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                if process.name() in _REMOTE_LAUNCHERS:
-                    self.admit_other_hosts()
 
 
 def keep_alive(connection: socket.socket) -> None:

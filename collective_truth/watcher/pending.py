@@ -25,7 +25,11 @@ torch_wait, torch_is_completed, torch_get_future = dist.Work.wait, dist.Work.is_
 
 
 class PendingCall:
-    """One call of an operator. A coalesced operator makes several numbered calls, which end together."""
+    """One call of an operator. A coalesced operator makes several numbered calls, which end together.
+
+    Its life is `record_inputs`; then `expect_wait`, if the job goes on meanwhile; then `finish`, when the job is told
+    of the end. `record_outputs` comes once, at the finish or earlier. `abandon` may cut all that short.
+    """
 
     def __init__(self, recorder: Recorder, group: Group, device: torch.device, collective: str) -> None:
         self.recorder, self.group, self.device, self.collective = recorder, group, device, collective
@@ -46,6 +50,8 @@ class PendingCall:
         """A weak reference to the Work, if the job was given one."""
         self.digested_event: Any = None
         """On a GPU, this follows digests that were taken before the job waited, perhaps in another stream."""
+        self.is_behind_a_future = False
+        """Whether a callback will digest the outputs as soon as the call ends."""
         self._has_outputs = False
         self._lock = threading.RLock()
 
@@ -133,34 +139,52 @@ class PendingCall:
         if is_capturing(self.device):
             raise Unseen("the job waited for them while it captured a graph")
         call.digests += [self.recorder.digest(buffer, call.is_summed) for buffer in (*call.outputs, *call.repeat)]
-        for buffer in call.repeat if self.device.type == "cuda" else ():
-            buffer.tensor().record_stream(torch.cuda.current_stream(self.device))  # type: ignore[union-attr]
         if self.inputs_should_stay and call.inputs:
             with suppress(Unseen):  # damage to an input that the job has let go of does no harm
                 call.digests += [self.recorder.digest(buffer, False) for buffer in call.inputs]
                 call.has_inputs_after = True
+        if self.device.type == "cuda":
+            # Nothing else keeps the allocator from reusing these while our digests are still queued.
+            in_our_stream = (*call.inputs, *call.outputs) if self.is_behind_a_future else ()
+            for buffer in (*in_our_stream, *call.repeat):
+                if (tensor := buffer.tensor()) is not None:
+                    tensor.record_stream(torch.cuda.current_stream(self.device))
 
-    def record_outputs_early(self, is_in_order: bool = False) -> None:
+    def record_outputs_early(self, is_in_order: bool = False, is_after_barrier: bool = False) -> None:
         """Digests the outputs if the call has ended, since the job may now know that, and write before it waits.
 
-        `is_in_order` says that the call is sure to end before whatever the job does next.
+        `is_in_order` says that the library ends the call before whatever the job does next. `is_after_barrier` says
+        that the job may take it for ended, even if the library does not say so.
         """
         if is_capturing(self.device):
             return
         if self.digested_event:
-            if not (is_in_order or self.digested_event.query()):
-                return
-            torch.cuda.current_stream(self.device).wait_event(self.digested_event)
+            if is_in_order or self.digested_event.query():
+                torch.cuda.current_stream(self.device).wait_event(self.digested_event)
+                self._leave_group()
         elif self.work is None:
-            self.inputs_should_stay = False  # the functional API waits before any use of an output
+            # The functional API keeps the Work to itself. It waits before it lets the job use an output.
+            self.inputs_should_stay = False
+            if is_after_barrier:
+                self.note_that_the_job_knows()
+            elif is_in_order:
+                self._leave_group()
         elif (work := self.work()) is None:
-            self.abandon(_NEVER_WAITED)
-        elif not (is_in_order or torch_is_completed(work)):
-            return
-        elif self.calls and has_succeeded(work, self.group):
-            self.record_outputs()
-            self.note_stream()
-        self._leave_group()
+            if not self.is_behind_a_future:
+                self.abandon(_NEVER_WAITED)
+                self._leave_group()
+        elif is_in_order or torch_is_completed(work):
+            if self.calls and has_succeeded(work, self.group):
+                self.record_outputs()
+                self.note_stream()
+            self._leave_group()
+        elif is_after_barrier:
+            self.note_that_the_job_knows()  # Gloo calls a receive or a reduce_scatter complete only in its wait
+
+    def note_that_the_job_knows(self) -> None:
+        """Notes that the job may take the call for ended, though we cannot digest its outputs now."""
+        if not (self._has_outputs or self.is_behind_a_future):
+            self.excuse = max(self.excuse, Excuse.KNEW_THE_END)
 
     def note_stream(self) -> None:
         """Marks the point in the current stream before which the job must not write to the call's tensors."""
@@ -176,16 +200,31 @@ class PendingCall:
             calls, self.calls = self.calls, []
             for call in calls:
                 self.recorder.report(call, self.excuse)
+            if calls and self.work is not None and not is_capturing(self.device):
+                self.note_stream()  # the job may wait again in another stream, and write there
         self._leave_group()
         self._flush()
 
     def finish_for_the_job(self) -> None:
         """Finishes the call in the job's own thread and stream. Its end may tell the job of earlier calls' ends too."""
         self.finish()
+        for earlier in self._earlier_calls():
+            is_after_barrier = self.collective == BARRIER and (earlier.group is self.group or earlier.is_message)
+            earlier.record_outputs_early(self._runs_after(earlier), is_after_barrier)
+
+    def note_future(self) -> None:
+        """Notes that the job will learn of the end from a future, and with it perhaps of earlier calls' ends."""
+        self.is_behind_a_future = True
+        for earlier in self._earlier_calls():
+            if self.collective == BARRIER or self._runs_after(earlier):
+                earlier.note_that_the_job_knows()
+
+    def _earlier_calls(self) -> list["PendingCall"]:
         groups = self.recorder.groups if self.collective == BARRIER else [self.group]
-        for earlier in [call for group in groups for call in group.pending if call.order < self.order]:
-            are_collectives = not (self.is_message or earlier.is_message)
-            earlier.record_outputs_early(earlier.group is self.group and self.group.runs_in_order and are_collectives)
+        return [call for group in groups for call in group.pending if call.order < self.order]
+
+    def _runs_after(self, earlier: "PendingCall") -> bool:
+        return earlier.group is self.group and self.group.runs_in_order and not (self.is_message or earlier.is_message)
 
     def abandon(self, reason: str) -> None:
         with self._lock:

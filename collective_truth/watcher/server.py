@@ -16,6 +16,7 @@ from collective_truth.analysis.result import Result
 from collective_truth.analysis.watch import disagreement_sentence, finding_sentence
 from collective_truth.records.watch import Disagreement, JobEnded, Watch, Watched, WrongResult
 from collective_truth.report.document import printable
+from collective_truth.watcher.descendants import Descendants
 from collective_truth.watcher.journal import Journal
 from collective_truth.watcher.judge import Judge
 from collective_truth.watcher.listener import Listener, keep_alive
@@ -54,6 +55,7 @@ class Server:
         self._address = self.listener.address
         self.settings = Settings(self._address, watch.every, watch.twice)
         self._journal = Journal(out, watch)
+        self._descendants = Descendants()
         self._judges: dict[str, Judge] = {}
         self._followed: dict[str, Address] = {}
         """By key: the watchers to which this node's ranks report."""
@@ -76,8 +78,10 @@ class Server:
                 self._save()
             if time.monotonic() > self._swept + 1:
                 self._drop_idle_strangers()
-            if not (self._journal.has_ended or self._peers):
-                self.listener.look_for_remote_launcher()
+            if not self._journal.has_ended:
+                self._descendants.look(is_watching=any(peer.judge for peer in self._peers))
+            if self._descendants.has_remote_launcher:
+                self.listener.admit_other_hosts()
             return is_behind
         except Exception as error:
             self._journal.fail(f"the watcher failed: {type(error).__name__}: {error}")
@@ -139,6 +143,8 @@ class Server:
                 return False
         except (ValueError, KeyError, TypeError, RecursionError):
             return False
+        if "pid" in said:
+            self._descendants.reported.add(said["pid"])
         if first.kind == Kind.FOLLOW:
             self._followed[said["address"][-1]] = Address(*said["address"])
         elif first.kind == Kind.LISTEN:
@@ -149,7 +155,7 @@ class Server:
             self._followers[said["follower"]] = peer.socket
             self._journal.endings.append(JobEnded(said["code"]))
         elif first.kind == Kind.HELLO:
-            judge = self._judges.get(said["world"]) or Judge(said["size"], said["world"].encode(), self._tell)
+            judge = self._judges.get(said["world"]) or Judge(said["size"], said["seed"].encode(), self._tell)
             self._judges[said["world"]] = judge
             if judge.greet(said["rank"], said["host"]):
                 peer.judge, peer.rank = judge, said["rank"]
@@ -188,6 +194,8 @@ class Server:
                 break
         for judge in self._judges.values():
             judge.finish()
+        for reason in self._descendants.unwatched():
+            self._journal.fail(reason)
         result = self._journal.close(list(self._judges.values()), len(self._followed))
         for follower in filter(None, self._followers.values()):
             with follower, suppress(OSError):

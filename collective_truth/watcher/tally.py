@@ -1,6 +1,5 @@
 """What one world's calls came to: each is compared, counted for its group, and kept only if something was wrong."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from collective_truth.records.spans import to_spans
 from collective_truth.records.watch import Coverage, Nonfinite, Watched, WatchedCall, WrongResult
 from collective_truth.watcher.compare import Comparison, Difference, collective_of, compare, rounding_bound, unpack
 from collective_truth.watcher.digest import FLOATS, Weights
-from collective_truth.watcher.wire import NOT_SAMPLED, Excuse, Signature
+from collective_truth.watcher.wire import Excuse, Signature
 
 MOST_FINDINGS, MOST_NOTES, MOST_KINDS = 200, 8, 256
 _MOST_BLOCKS = 16
@@ -51,7 +50,6 @@ class GroupCounts:
     bytes_checked: int = 0
     sampled_kinds: set[str] = field(default_factory=set)
     checked_kinds: set[str] = field(default_factory=set)
-    reasons: Counter[str] = field(default_factory=Counter)
 
     def coverage(self, title: str, ranks: Sequence[int], are_messages: bool) -> Coverage:
         return Coverage(
@@ -63,7 +61,6 @@ class GroupCounts:
             bytes=self.bytes,
             bytes_checked=self.bytes_checked,
             never_checked=sorted(self.sampled_kinds - self.checked_kinds),
-            reason=self.reasons.most_common(1)[0][0] if self.reasons else NOT_SAMPLED * (not self.calls),
         )
 
 
@@ -93,7 +90,6 @@ class Tally:
         """Counts calls of which no rank could tell us anything."""
         counts.is_used = True
         counts.calls += calls
-        counts.reasons[reason] += calls
         self.record.calls += calls
         _add(self.record.unchecked, reason, calls)
 
@@ -117,7 +113,7 @@ class Tally:
             excuses = [Excuse.UNLIKE_LAYOUTS]
         if any(excuses):
             differences = []
-            if max(excuses) == Excuse.WROTE_A_VIEW:
+            if max(excuses) <= Excuse.WROTE_A_VIEW:
                 writers = [place for place, excuse in enumerate(excuses) if excuse]
                 differences = compare(call.signatures, digests, self._weights(), writers).differences
             if not differences:
@@ -151,7 +147,6 @@ class Tally:
         counts.sampled_kinds.add(kind)
         if gap:
             record.elements_unchecked += elements
-            counts.reasons[gap] += 1
             return
         record.checked += 1
         record.elements += elements

@@ -59,6 +59,14 @@ A threading.local would drop it as a callback ends in one of Gloo's threads, and
 """
 _coalescing: dict[int, tuple[str | None, list[PendingCall]]] = {}
 _may_replace_futures = True
+_compiled_code_may_wait = getattr(torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool)
+"""Says whether torch lets the functional API wait for a plain async call. Releases before 2.6 never do."""
+
+
+def forget_calls() -> None:
+    """Lets go of the job's Works when it leaves its default group, since they keep that group's store alive."""
+    _latest.clear()
+    _by_storage.clear()
 
 
 def is_coalescing() -> bool:
@@ -81,8 +89,11 @@ def follow(pending: PendingCall, work: Any, waiter: Waiter, is_blocking: bool) -
         return pending.finish_for_the_job() if is_blocking else pending.abandon(_END_UNKNOWN)
     if waiter == Waiter.PYTHON:
         _latest[threading.get_ident()] = work
+        if _compiled_code_may_wait():
+            _await_outputs(pending)
         return _await(work, [pending])
     if waiter == Waiter.FUNCTIONAL:
+        pending.expect_wait()
         return _await_outputs(pending)
     if not pending.calls:
         return None
@@ -100,7 +111,6 @@ def _await(work: Any, pending: Sequence[PendingCall]) -> None:
 
 def _await_outputs(pending: PendingCall) -> None:
     """A wait for any one output of a coalesced call ends all of it. A broadcast's root waits for its input."""
-    pending.expect_wait()
     for storage in {buffer.storage_id() for buffer in pending.outputs or pending.inputs}:
         _by_storage.setdefault(storage, []).append(pending)
     while len(_by_storage) > _MOST_FUNCTIONAL:
@@ -134,7 +144,6 @@ def _chained(work: Any, awaited: _Awaited) -> Any:
         chained.set_result(after(future))
         for each in awaited.pending:
             if each.work is not None:  # the job may rely on the library's order, and never wait on this future
-                each.note_stream()
                 each.join_group()
     return chained
 
@@ -177,6 +186,8 @@ def future_of(method: Callable[..., Any], work: Any) -> Any:
     awaited = _awaited_in(work)
     if awaited is None:
         return future
+    for each in awaited.pending:
+        awaited.guarded(each.note_future)
     if awaited.future is None and any(each.calls for each in awaited.pending):
         awaited.future = awaited.guarded(_chained, work, awaited)
     elif awaited.future is None:
@@ -188,7 +199,7 @@ def wait_for_device(recorder: Recorder, synchronize: Callable[[], Any]) -> None:
     """Is called when the job has waited for its whole device, which ends every call on it."""
     pending = [each for group in recorder.groups for each in group.pending if each.device.type != "cpu"]
     for each in pending:
-        each.record_outputs_early()
+        each.record_outputs_early(is_after_barrier=True)
     if pending:
         synchronize()  # the job may go on in any stream
 

@@ -127,11 +127,13 @@ class Excuse(IntEnum):
     """Why the job itself, and not the library, may have made a call's digests differ."""
 
     NONE = 0
-    WROTE_A_VIEW = 1
-    """This alone excuses only the rank's own tensors, since the write may well have gone to another view."""
-    WROTE = 2
-    SHARED_MEMORY = 3
-    UNLIKE_LAYOUTS = 4
+    KNEW_THE_END = 1
+    """The job could know that the call had ended at a moment when we could not digest it."""
+    WROTE_A_VIEW = 2
+    """This and the one before excuse only the rank's own tensors. The rest excuse the whole call."""
+    WROTE = 3
+    SHARED_MEMORY = 4
+    UNLIKE_LAYOUTS = 5
 
 
 class Ending(NamedTuple):

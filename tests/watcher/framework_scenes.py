@@ -401,6 +401,49 @@ def healthy_compiled_bucket(rank, world):
     assert torch.compile(step)(torch.zeros(32, 32)) == 32 * world * world + world
 
 
+def healthy_input_reused_after_a_barrier(rank, world):
+    gradients, shard = torch.ones(world * 1000), torch.empty(1000)
+    work = dist.reduce_scatter_tensor(shard, gradients, async_op=True)
+    dist.barrier()
+    gradients.data.zero_()
+    work.wait()
+    assert (shard == world).all()
+
+
+def healthy_message_used_after_a_barrier(rank, world):
+    activation = torch.full([100], 1.0 - rank)
+    work = dist.irecv(activation, 0) if rank else dist.send(activation, 1)
+    dist.barrier()
+    while not activation.all():
+        time.sleep(0.002)
+    activation.data.mul_(2)
+    if work:
+        work.wait()
+
+
+def healthy_functional_result_used_after_a_barrier(rank, world):
+    gradients = torch.ones(1000)
+    torch.ops._c10d_functional.all_reduce_(gradients, "sum", dist.group.WORLD.group_name)
+    dist.barrier()
+    gradients.data.div_(world)
+    assert (functional.wait_tensor(gradients) == 1).all()
+
+
+def healthy_result_used_after_the_future_of_a_barrier(rank, world):
+    work = dist.all_reduce(gradients := torch.ones(1000), async_op=True)
+    dist.barrier(async_op=True).get_future().wait()
+    gradients.data.div_(world)
+    work.wait()
+
+
+def healthy_plain_call_that_compiled_code_waits_for(rank, world):
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        work = dist.all_reduce(gradients := torch.ones(1000), async_op=True)
+        functional.wait_tensor(gradients)
+    gradients.data.div_(world)
+    work.wait()
+
+
 def healthy_lists_of_tensors(rank, world):
     right_sums(elements=100)
     for _ in range(20):

@@ -55,6 +55,20 @@ def breaks_the_store(rank, world):
     dist.distributed_c10d._get_default_store = lambda: 1 / 0
 
 
+def shared_with_another_job(rank, world):
+    """Each rank is a job of its own here, and both share one group."""
+    group = framework_scenes.group_with_its_own_store("shared", int(os.environ["PLACE"]), 2)
+    for step in range(4):
+        dist.all_reduce(total := torch.full([4], 10.0**step), group=group)
+        assert total[0] == 2 * 10.0**step
+
+
+def lingers(rank, world):
+    """It lasts until the watcher has had time to look at it."""
+    sums(rank, world)
+    time.sleep(3)
+
+
 def unlike_ops(rank, world):
     dist.all_reduce(torch.ones(8))
     dist.all_reduce(torch.randn(8), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
@@ -197,7 +211,11 @@ def main(rank, world):
 
         collective_truth.watch(os.environ["INSIDE"])
     for name in sys.argv[1].split("+"):
-        store = {} if "MASTER_PORT" in os.environ else {"init_method": Path(f"store-{name}").absolute().as_uri()}
+        store = (
+            {}
+            if "MASTER_PORT" in os.environ
+            else {"init_method": Path(f"store-{name}{os.environ.get('PLACE', '')}").absolute().as_uri()}
+        )
         dist.init_process_group("gloo", rank=rank, world_size=world, **store)
         (globals().get(name) or getattr(framework_scenes, name))(rank, world)
         dist.barrier()

@@ -43,16 +43,20 @@ EXPECTED = {
     "healthy_weights_transposed_on_one_rank": ("inconclusive", "different memory layouts"),
     "healthy_storage_shrunk_before_the_wait": ("inconclusive", "freed a tensor"),
     "healthy_lists_of_tensors": ("clean", "2 calls not checked: they passed a list"),
+    "healthy_message_used_after_a_barrier": ("inconclusive", "could tell that the call had ended"),
+    "healthy_functional_result_used_after_a_barrier": ("inconclusive", "could tell that the call had ended"),
+    "healthy_result_used_after_the_future_of_a_barrier": ("inconclusive", "could tell that the call had ended"),
     "healthy_gather_into_scratch": ("inconclusive", "overlap in memory"),
-    # Older releases of Gloo refuse them only when the job waits.
-    "healthy_splits_that_torch_refuses": ("clean" if torch.__version__ >= "2.14" else "inconclusive", "2 ranks"),
 }
 """The verdict, and words of the short report. Every other scene is healthy and clean."""
+CLEAN_ON_SOME_RELEASES = ("healthy_splits_that_torch_refuses", "healthy_input_reused_after_a_barrier")
+"""Releases of Gloo differ in how much of these calls they leave to the wait."""
 
 SCENES = [name for name in vars(framework_scenes) if name.startswith(("wrong_", "healthy_"))]
 NEED_A_NEWER_TORCH = {
     "wrong_on_a_gpu_group_that_torch_never_calls": "2.6",
     "healthy_calls_that_are_only_timed": "2.8",
+    "healthy_plain_call_that_compiled_code_waits_for": "2.6",
     "healthy_default_group_set_directly": "2.8",
 }
 SCENES = [name for name in SCENES if torch.__version__ >= NEED_A_NEWER_TORCH.get(name, "2.4")]
@@ -85,6 +89,8 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize("name", SCENES)
 def test_scene(results, name):
     verdict, words = EXPECTED.get(name, ("clean", "corruption was not observed"))
+    if name in CLEAN_ON_SOME_RELEASES and results[name].verdict == "inconclusive":
+        verdict, words = "inconclusive", "not checked"
     report = " ".join(FORMATS[BRIEF]([results[name]]).split())
     assert results[name].verdict == verdict and words in report, report
     assert verdict != ("clean" if name.startswith("wrong_") else "corrupt")

@@ -330,6 +330,92 @@ def test_a_restart_that_could_not_be_watched_is_not_forgotten(tmp_path):
     assert (ran.code, result.job_code) == (3, 0) and "watching could not begin" in result.doubts[0]
 
 
+def test_a_stage_that_sets_its_own_pythonpath_is_not_passed_over(tmp_path):
+    stages = ["sh", "-c", '"$1" "$2" sums 2 && PYTHONPATH= "$1" "$2" lingers 2', "-", *scene("sums")[:2]]
+    ran, result = watch(tmp_path, stages)
+    assert (ran.code, result.job_code) == (3, 0) and "used torch.distributed unwatched" in result.doubts[0]
+
+
+GOES_ON_IN_A_THREAD = """
+import multiprocessing, threading, time, torch, torch.distributed as dist
+def train():
+    time.sleep(0.5)
+    for _ in range(10):
+        dist.all_reduce(torch.ones(8))
+def main(rank):
+    dist.init_process_group("gloo", "file://{store}", rank=rank, world_size=2)
+    threading.Thread(target=train).start()
+for rank in range(2):
+    multiprocessing.get_context("fork").Process(target=main, args=[rank]).start()
+"""
+
+
+def test_calls_after_a_ranks_function_has_returned_are_watched(tmp_path):
+    ran, result = watch(tmp_path, [sys.executable, "-c", GOES_ON_IN_A_THREAD.format(store=tmp_path / "store")])
+    assert result.calls == 10, ran.err
+
+
+LOSES_A_RANK_BEFORE_INIT = """
+import os, pathlib, time, torch, torch.distributed as dist
+attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+def meet(name):
+    pathlib.Path(f"{name}-{rank}").touch()
+    while not pathlib.Path(f"{name}-{1 - rank}").exists():
+        time.sleep(0.02)
+if attempt == 0 and rank == 1:
+    meet("lost")
+    raise SystemExit(1)
+dist.init_process_group("gloo")
+if attempt == 0:
+    meet("lost")
+    time.sleep(600)
+group = dist.new_group(group_desc="attempt") if attempt == 1 else [dist.new_group(), dist.new_group()][1]
+for _ in range(5):
+    dist.all_reduce(torch.full([100], attempt + 1.0), group=group)
+dist.destroy_process_group()
+meet(f"ended-{attempt}")
+raise SystemExit(attempt == 1)
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="Gloo cannot yet start without its peers, as NCCL does")
+def test_restarts_stay_apart_after_a_rank_has_died_before_init(tmp_path):
+    (tmp_path / "job.py").write_text(LOSES_A_RANK_BEFORE_INIT)
+    launch = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=2", "job.py"]
+    ran, result = watch(tmp_path, launch, env={"TORCH_GLOO_LAZY_INIT": "1"})
+    assert [trial.outcome for trial in result.trials] == ["error", "pass", "pass"], ran.err
+
+
+def test_no_call_is_made_twice_on_a_group_that_another_job_shares(tmp_path):
+    other = subprocess.Popen(scene("shared_with_another_job", 1), cwd=tmp_path, env={**os.environ, "PLACE": "1"})
+    ran, result = watch(tmp_path, scene("shared_with_another_job", 1), "--twice=1", env={"PLACE": "0"})
+    assert (other.wait(60), result.job_code, ran.code) == (0, 0, 3) and "not watched as part of this job" in " ".join(
+        ran.err.split()
+    )
+
+
+STARTS_AGAIN_ON_ONE_PORT = """
+import multiprocessing, socket, time, torch, torch.distributed as dist
+def main(rank):
+    dist.init_process_group("gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(8), async_op=True)
+    dist.barrier()
+    dist.all_reduce(torch.ones(8), async_op=True)
+    time.sleep(1)
+    dist.destroy_process_group()
+    if rank == 0:
+        socket.create_server(("127.0.0.1", {port})).close()
+        print("the port is free")
+for rank in range(2):
+    multiprocessing.get_context("fork").Process(target=main, args=[rank]).start()
+"""
+
+
+def test_the_jobs_store_goes_with_its_group(tmp_path, port):
+    ran, _ = watch(tmp_path, [sys.executable, "-c", STARTS_AGAIN_ON_ONE_PORT.format(port=port)])
+    assert "the port is free" in ran.out, ran.err
+
+
 def test_from_inside(tmp_path, flip):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/taken").touch()
