@@ -474,8 +474,9 @@ def healthy_threads_that_send_and_receive(rank, world):
 
 def healthy_splits_that_torch_refuses(rank, world):
     right_sums(2)
+    group = dist.new_group()  # a barrier on the same group might raise Gloo's error again
     with suppress(RuntimeError):
-        dist.all_to_all_single(torch.ones(8), torch.ones(8), [4] * world, [40_000_000] * world)
+        dist.all_to_all_single(torch.ones(8), torch.ones(8), [4] * world, [40_000_000] * world, group)
         raise AssertionError("torch took these splits")
 
 
