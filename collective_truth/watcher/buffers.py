@@ -64,6 +64,10 @@ class Buffer:
         )
         return tensor if is_as_it_was else None
 
+    def held(self) -> torch.Tensor | None:
+        """Gives the tensor's object, wherever it now points, so that the caller can keep it alive."""
+        return self._tensor()
+
     def overlaps(self, others: Sequence["Buffer"]) -> bool:
         """Whether it may share memory with one of the others. Strided tensors that only interleave count too."""
         return any(self.start < other.end and other.start < self.end for other in others if other.size and self.size)

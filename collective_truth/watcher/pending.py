@@ -39,6 +39,8 @@ class PendingCall:
         """Those of the announced calls that are being checked, until they are reported."""
         self.inputs: list[Buffer] = []
         self.outputs: list[Buffer] = []
+        self.buffers: list[Buffer] = []
+        """The inputs and the outputs, each once."""
         self.excuse = Excuse.NONE
         self.inputs_should_stay = False
         """Whether nothing but a faulty library could change the inputs before the call ends."""
@@ -63,6 +65,7 @@ class PendingCall:
         """Digests the inputs of each sampled call, unless an `obstacle` says why they cannot be checked."""
         self.inputs = [buffer for call in self.announced for buffer in call.inputs]
         self.outputs = [buffer for call in self.announced for buffer in call.outputs]
+        self.buffers = self.outputs if self.inputs == self.outputs else self.inputs + self.outputs
         obstacle = obstacle or self._meet_earlier_calls()
         every = 1 if self.group.membership.is_control else self.recorder.every
         for call in self.announced:
@@ -100,7 +103,7 @@ class PendingCall:
     def expect_wait(self, work: Any = None) -> None:
         """Begins to notice the job's own writes, now that the library has the call and the job goes on."""
         self.work = None if work is None else weakref.ref(work)
-        watched = self.inputs + self.outputs
+        watched = self.buffers
         if self.library_counts_writes:
             written = {buffer.storage_id() for buffer in self.outputs}
             watched = [buffer for buffer in self.inputs if buffer.storage_id() not in written]
@@ -131,7 +134,7 @@ class PendingCall:
             self.repeat = None
 
     def _notice_writes(self) -> None:
-        for buffer in self.inputs + self.outputs:
+        for buffer in self.buffers:
             if buffer.was_written():
                 self.excuse = max(self.excuse, Excuse.WROTE_A_VIEW if buffer.is_a_view() else Excuse.WROTE)
 

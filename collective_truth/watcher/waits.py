@@ -35,7 +35,7 @@ class _Awaited:
         self.guarded = pending[0].recorder.guarded
         self.future: Any = None
         """What the job was given in place of the library's future."""
-        self._tensors = [buffer.tensor() for each in pending if each.calls for buffer in each.inputs + each.outputs]
+        self._tensors = [buffer.held() for each in pending if each.calls for buffer in each.buffers]
         """The library may let go of them when it is waited for, and they must outlast their digests."""
 
     def finish(self) -> None:
