@@ -7,7 +7,7 @@ from typing import NamedTuple
 from collective_truth.records.spans import to_spans
 from collective_truth.records.watch import Coverage, Nonfinite, Watched, WatchedCall, WrongResult
 from collective_truth.watcher.compare import Comparison, Difference, collective_of, compare, rounding_bound, unpack
-from collective_truth.watcher.digest import FLOATS, Weights
+from collective_truth.watcher.digest import FLOATS, LANES, Weights
 from collective_truth.watcher.wire import Excuse, Signature
 
 MOST_FINDINGS, MOST_NOTES, MOST_KINDS = 200, 8, 256
@@ -144,7 +144,10 @@ class Tally:
         counts.is_used = True
         counts.calls += 1
         counts.bytes += size
-        counts.sampled_kinds.add(kind)
+        # A reduction of a few elements can be checked where a large one cannot, so it does not vouch for that.
+        is_small_reduction = signatures[0].op and max(signatures[0].sent, default=0) <= LANES
+        kind_in_group = f"{kind} of up to {LANES} elements" if is_small_reduction else kind
+        counts.sampled_kinds.add(kind_in_group)
         if gap:
             record.elements_unchecked += elements
             return
@@ -153,7 +156,7 @@ class Tally:
         _add(record.covered, kind)
         counts.checked += 1
         counts.bytes_checked += size
-        counts.checked_kinds.add(kind)
+        counts.checked_kinds.add(kind_in_group)
 
     def _note_nonfinite(self, call: CompleteCall, found: Comparison) -> None:
         record = self.record

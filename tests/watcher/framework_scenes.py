@@ -294,6 +294,7 @@ def healthy_logits_scaled_under_inference_mode(rank, world):
 
 def wrong_maximum_of_the_logits(rank, world):
     right_sums()
+    dist.all_reduce(torch.ones(()), MAX)  # the largest loss, for the log
     with damaged(lambda output: output.data.mul_(0.5)):
         functional.all_reduce(torch.rand(512, 1), "max", dist.group.WORLD).wait()
 
