@@ -68,10 +68,6 @@ class Buffer:
         """Gives the tensor's object, wherever it now points, so that the caller can keep it alive."""
         return self._tensor()
 
-    def overlaps(self, others: Sequence["Buffer"]) -> bool:
-        """Whether it may share memory with one of the others. Strided tensors that only interleave count too."""
-        return any(self.start < other.end and other.start < self.end for other in others if other.size and self.size)
-
     def slot_spans(self) -> list[tuple[int, int]]:
         """Gives the addresses between which each of its slots lies, if it is contiguous."""
         return list(pairwise(accumulate((slot * self.element.size for slot in self.slots), initial=self.start)))
@@ -102,6 +98,18 @@ def _extent(tensor: torch.Tensor) -> int:
     if not tensor.numel():
         return 0
     return 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def overlap(these: Sequence[Buffer], those: Sequence[Buffer]) -> bool:
+    """Whether one of these may share memory with one of those. Strided tensors that only interleave count too."""
+    sides = enumerate((these, those))
+    spans = sorted((each.start, each.end, side) for side, buffers in sides for each in buffers if each.end > each.start)
+    furthest_end = [0, 0]
+    for start, end, side in spans:
+        if start < furthest_end[1 - side]:
+            return True
+        furthest_end[side] = max(furthest_end[side], end)
+    return False
 
 
 def overlap_each_other(buffers: Sequence[Buffer]) -> bool:

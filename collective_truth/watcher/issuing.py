@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from collective_truth.watcher.buffers import Buffer, Slots, element_of, overlap_each_other
+from collective_truth.watcher.buffers import Buffer, Slots, element_of, overlap, overlap_each_other
 from collective_truth.watcher.callers import is_blocking_send, is_the_jobs, op_of, site_of
 from collective_truth.watcher.control import Controls
 from collective_truth.watcher.groups import CallSequence, Group
@@ -170,7 +170,7 @@ def _note_shared_memory(pending: PendingCall, operator: Operator) -> None:
         pending.excuse = Excuse.SHARED_MEMORY
     if operator.is_in_place:
         return
-    pending.inputs_should_stay = not any(buffer.overlaps(pending.outputs) for buffer in pending.inputs)
+    pending.inputs_should_stay = not overlap(pending.inputs, pending.outputs)
     if pending.inputs_should_stay:
         return
     # Libraries allow a gather or a scatter in place: the rank's own slot is then its whole input, or its whole output.
@@ -179,6 +179,6 @@ def _note_shared_memory(pending: PendingCall, operator: Operator) -> None:
         sent, received = ([span for each in side for span in each.slot_spans()] for side in (call.inputs, call.outputs))
         own_slots = [spans[me] if len(spans) > 1 else spans[0] for spans in (sent, received) if spans]
         is_gather_or_scatter = min(len(sent), len(received)) == 1
-        is_shared = any(buffer.overlaps(call.outputs) for buffer in call.inputs)
+        is_shared = overlap(call.inputs, call.outputs)
         if is_shared and not (is_gather_or_scatter and own_slots[0] == own_slots[1]):
             pending.excuse = Excuse.SHARED_MEMORY

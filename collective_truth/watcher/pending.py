@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collective_truth.watcher.buffers import Buffer
+from collective_truth.watcher.buffers import Buffer, overlap
 from collective_truth.watcher.groups import Group
 from collective_truth.watcher.recorder import Call, Recorder, Unseen, is_capturing, is_sampled
 from collective_truth.watcher.wire import BARRIER, CAPTURED, NOT_SAMPLED, POINT_TO_POINT, Excuse
@@ -85,9 +85,11 @@ class PendingCall:
         """NCCL runs a group's calls in order, so a job may chain them with no wait. No digest can come in between."""
         obstacle = None
         for earlier in list(self.group.pending):
-            overwrites_outputs = _overlap(self.outputs, earlier.outputs)
-            reads_outputs = _overlap(self.inputs, earlier.outputs)
-            overwrites_inputs = _overlap(self.outputs, earlier.inputs)
+            if not overlap(self.buffers, earlier.buffers):
+                continue
+            overwrites_outputs = overlap(self.outputs, earlier.outputs)
+            reads_outputs = overlap(self.inputs, earlier.outputs)
+            overwrites_inputs = overlap(self.outputs, earlier.inputs)
             if earlier.digested_event:
                 if overwrites_outputs or reads_outputs or overwrites_inputs:
                     earlier.record_outputs_early(is_in_order=True)
@@ -256,7 +258,3 @@ def has_succeeded(work: Any, group: Group) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _overlap(these: Sequence[Buffer], those: Sequence[Buffer]) -> bool:
-    return any(buffer.overlaps(those) for buffer in these)
