@@ -22,9 +22,9 @@ from collective_truth.memory.device import Device
 from collective_truth.oracle.blueprint import Region
 from collective_truth.oracle.stock import Stamps
 from collective_truth.oracle.tiles import BLOCK, Message
+from collective_truth.watcher.buffers import element_of
 from collective_truth.watcher.device import DeviceDigests
 from collective_truth.watcher.digest import Weights
-from collective_truth.watcher.operators import element_of
 
 WATCHED_DTYPES = (
     *(torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
