@@ -110,17 +110,24 @@ def test_a_wrong_product_is_not_taken_for_the_other_encoding(on_gpu, encoding):
     assert {(finding.rank, finding.kind) for finding in result.findings} == {(0, "wrong-op"), (1, "wrong-op")}
 
 
+def assert_first_sums_were_lost(result):
+    """The control starts a communicator of its own, whose first sum is the verdict."""
+    in_trial, in_control = result.findings
+    assert in_trial.rank == 1 and "float8's encoding" in in_trial.summary
+    assert (in_control.rank, in_control.case) == (1, "verdict")
+
+
 @pytest.mark.parametrize("encoding", ["OCP", "FNUZ"])
 def test_the_call_that_shows_the_encoding_hides_no_fault_of_a_first_call(on_gpu, encoding):
     result = on_gpu("gfx942", f"FLOAT8={encoding}", "FIRST_IS_LOST", nproc=3, cases=(PRODUCT,))
     assert result.verdict == "corrupt"
-    assert [(finding.rank, "float8's encoding" in finding.summary) for finding in result.findings] == [(1, True)]
+    assert_first_sums_were_lost(result)
 
 
 def test_nor_does_it_before_a_stress_program(on_gpu):
     arm = Arm("a", 1, stress=Stress(programs=1, script=(PlannedCall(PRODUCT),)))
     result = on_gpu("gfx942", "FLOAT8=FNUZ", "FIRST_IS_LOST", cases=("broadcast/int8/n=5/root=0",), arms=(arm,))
-    assert [(finding.rank, "float8's encoding" in finding.summary) for finding in result.findings] == [(1, True)]
+    assert_first_sums_were_lost(result)
     assert "float8's encoding" in result_json(result)["findings"][0]["summary"]
 
 
