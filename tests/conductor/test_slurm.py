@@ -106,7 +106,7 @@ def test_the_example_names_a_bad_sender(slurm, tmp_path, marked):
     (printed,) = (path.read_text() for path in tmp_path.glob("*.out"))
     assert ran.code == 1, printed
     assert "CORRUPT" in printed and "sender rank 3" in printed
-    assert [node["ranks"] for node in load(*tmp_path.glob("runs/*")).nodes] == [[0, 1], [2, 3]]
+    assert [node.ranks for node in load(*tmp_path.glob("runs/*")).nodes] == [[0, 1], [2, 3]]
     marked.assert_none_left()
 
 
