@@ -10,12 +10,12 @@ from collective_truth.analysis.result import ArmResult, Finding, Result, Trial
 from collective_truth.analysis.suspects import suspects_among
 from collective_truth.analysis.watch_coverage import coverage_doubts, doubts_of_format_3, without_partly_checked
 from collective_truth.evidence.reader import Evidence
+from collective_truth.plan.dtypes import DTYPES
 from collective_truth.records.run import Stopped
 from collective_truth.records.spans import from_spans
 from collective_truth.records.watch import Disagreement, JobEnded, Nonfinite, Watched, WatchedCall, WrongResult
 
 ARM = "job"
-_FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _EXCUSES = {
     "knew_the_end": "the job could tell that the call had ended, and may have used its memory before it waited",
     "wrote": "the job had written to that memory before it waited for the call",
@@ -66,9 +66,11 @@ def known_bugs_in(world: Watched) -> dict[str, KnownBug]:
     bugs = {}
     for wrong in world.findings:
         call = wrong.call
-        # Every rank's result is within rounding, or the finding would be of another kind.
-        if version and wrong.kind == "ranks-differ" and call.dtype in _FLOAT_SIZES:
-            size = call.count * _FLOAT_SIZES[call.dtype]
+        dtype = DTYPES.get(call.dtype)
+        # Every rank's result is within rounding, or the finding would be of another kind. float8 is held to no bound.
+        has_a_bound = dtype is not None and dtype.kind == "float" and dtype.itemsize > 1
+        if version and wrong.kind == "ranks-differ" and has_a_bound:
+            size = call.count * DTYPES[call.dtype].itemsize
             if bug := known_rounding_difference("RCCL", version, len(from_spans(call.ranks)), call.call, size):
                 bugs[finding_sentence(world, wrong)] = bug
     return bugs

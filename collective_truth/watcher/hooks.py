@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, partial, wraps
+from types import FrameType
 from typing import Any
 
 import torch
@@ -73,11 +74,13 @@ def _work_in(result: Any) -> Any:
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
-def _count_of_sums(operator: Operator, args: Sequence[Any], tensor: torch.Tensor) -> Counter[str] | None:
+def _count_of_sums(
+    operator: Operator, args: Sequence[Any], tensor: torch.Tensor, caller: FrameType | None
+) -> Counter[str] | None:
     """None unless this call may be made twice."""
     if operator.op is None or not tensor.is_floating_point() or obstacle_in(tensor) or waits.is_coalescing():
         return None
-    if op_of(args[operator.op], calling_frame()) not in ("sum", "avg", "premul_sum"):
+    if op_of(args[operator.op], caller) not in ("sum", "avg", "premul_sum"):
         return None
     process_group = dist.ProcessGroup.unbox(args[operator.group])
     # A group with a store of its own may have members in another job, which would not repeat the call.
@@ -123,7 +126,7 @@ def _kernel(name: str) -> Callable[..., Any]:
             return make_call(*args)
         recorder, caller = own.recorder, calling_frame()
         target = recorder.guarded(own.target_of, operator, args, tensor.device)
-        sums = _count_of_sums(operator, args, tensor) if recorder.twice else None
+        sums = _count_of_sums(operator, args, tensor, caller) if recorder.twice else None
         with target.sequence.lock if target else nullcontext():
             repeat = None
             if recorder.twice and sums is not None:
@@ -227,7 +230,7 @@ def register_kernels() -> None:
 
 @cache
 def install() -> None:
-    """For good. With no recorder, calls pass straight through."""
+    """For good. With no issuer, calls pass straight through."""
     register_kernels()
     backends = list(_classes_from(Backend))
     wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
