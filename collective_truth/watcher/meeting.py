@@ -13,6 +13,8 @@ from collective_truth.watcher.wire import Address, Kind, as_json, frame
 
 _PATIENCE = 20.0
 """Seconds for which a rank waits for the others, or for the watcher to open its port."""
+_SECONDS_BETWEEN_LATE_INVITATIONS = 5.0
+"""A rank may never come, and a store in a file grows with every write."""
 _worlds_joined: set[str] = set()
 
 
@@ -32,6 +34,7 @@ class Meeting:
         self._watcher = own if world else None
         self._last_invitation: bytes | None = None
         self._invitations = 0
+        self._began_at = self._invited_at = time.monotonic()
         self._has_other_hosts = False
         self._gives_up_at: float | None = None
         self.is_inviting = rank == 0 and own is not None and world is None
@@ -47,6 +50,10 @@ class Meeting:
         """On rank 0, is called again and again until every rank has connected."""
         if not (self.is_inviting and self._own):
             return
+        now = time.monotonic()
+        if now > self._began_at + _PATIENCE and now < self._invited_at + _SECONDS_BETWEEN_LATE_INVITATIONS:
+            return
+        self._invited_at = now
         try:
             self._invitations += 1
             invitation = as_json([self._world, self._watcher, self._invitations])

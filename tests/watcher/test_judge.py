@@ -1,5 +1,7 @@
 """The judge and the journal, fed by real recorders through a link that has no socket."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from conftest import ROOT
@@ -7,14 +9,14 @@ from conftest import ROOT
 from collective_truth import load
 from collective_truth.records.watch import Watch
 from collective_truth.report.formats import BRIEF, FORMATS
-from collective_truth.watcher import compare, pending, tally
+from collective_truth.watcher import compare, meeting, pending, tally
 from collective_truth.watcher import judge as judging
 from collective_truth.watcher.buffers import Buffer, element_of
 from collective_truth.watcher.control import Controls
 from collective_truth.watcher.journal import Journal
 from collective_truth.watcher.pending import PendingCall
 from collective_truth.watcher.recorder import Recorder
-from collective_truth.watcher.wire import RAISED, Frame, Kind, Membership, Signature, as_json
+from collective_truth.watcher.wire import RAISED, Address, Frame, Kind, Membership, Signature, as_json
 
 CPU = torch.device("cpu")
 FACTS = {"backend": "gloo"}
@@ -204,3 +206,16 @@ def test_a_folder_of_format_3_keeps_its_findings_and_is_clean_only_if_all_was_ch
     result = load(ROOT / "logs" / folder)
     assert (result.header.format, result.verdict, len(result.findings)) == (3, verdict, findings)
     assert all(render([result]) for render in FORMATS.values())
+
+
+def test_rank_0_writes_little_to_the_store_while_a_rank_stays_away(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(meeting, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    store = torch.distributed.HashStore()
+    rank_0 = meeting.Meeting(store, 0, 2, Address(["host"], 1, 2, "key"))
+    invitations = set()
+    for tick in range(5000):  # 100 seconds, an hour into the job
+        now[0] = 3600 + tick / 50
+        rank_0.invite()
+        invitations.add(store.get("collective-truth/2/invitation"))
+    assert len(invitations) == 20
